@@ -1,0 +1,37 @@
+"""Fast convolutions for PyTorch."""
+
+from faltung import nn
+from faltung.conv.explain import Choice, Explanation, explain
+from faltung.conv.functional import (
+    conv1d,
+    conv1d_weight,
+    conv2d,
+    conv2d_weight,
+    conv3d,
+    conv3d_weight,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+)
+from faltung.errors import ArgumentError
+from faltung.nn import convert
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArgumentError",
+    "Choice",
+    "Explanation",
+    "conv1d",
+    "conv1d_weight",
+    "conv2d",
+    "conv2d_weight",
+    "conv3d",
+    "conv3d_weight",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "convert",
+    "explain",
+    "nn",
+]

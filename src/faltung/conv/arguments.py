@@ -1,0 +1,231 @@
+"""Checking a call's arguments, and turning them into a Problem. Torch's compiler traces this."""
+
+import operator
+from typing import Any, NamedTuple
+
+import torch
+
+from faltung.conv.epilogue import Activation
+from faltung.conv.layout import Operand, Shape
+from faltung.conv.problem import Border, Geometry, Pass, Problem, reach
+from faltung.errors import ArgumentError
+
+_BORDERS = {border.value: border for border in Border}
+_ACTIVATIONS: dict[str | None, Activation] = {
+    None: Activation.IDENTITY,
+    **{kind.value: kind for kind in Activation if kind != Activation.IDENTITY},
+}
+
+
+class Arguments(NamedTuple):
+    """Everything but the tensors, just as the user gave it."""
+
+    pass_: Pass
+    dims: int
+    stride: Any
+    padding: Any
+    dilation: Any
+    groups: Any
+    algorithm: Any
+    padding_mode: Any = "zeros"
+    activation: Any = None
+    output_padding: Any = 0
+    weight_size: Any = None
+
+    @property
+    def second_name(self) -> str:
+        return "grad_output" if self.pass_ == Pass.WEIGHT_GRADIENT else "weight"
+
+    def problem(
+        self, first: Operand, second: Operand, bias: Operand | None, residual: Operand | None
+    ) -> Problem:
+        _check_kinds(first, ((self.second_name, second), ("bias", bias), ("residual", residual)))
+        geometry = _geometry(self, first.shape, second.shape)
+        result_shape = geometry.result_shape(self.pass_)
+        if bias is not None and bias.shape != (result_shape[1],):
+            raise ArgumentError(
+                f"bias must have shape ({result_shape[1]},), one value for each output channel, "
+                f"not {bias.shape}"
+            )
+        if residual is not None and not _broadcasts(residual.shape, result_shape):
+            raise ArgumentError(
+                f"residual must broadcast to the output's shape {result_shape}, "
+                f"but has shape {residual.shape}"
+            )
+        activation = _ACTIVATIONS[one_of("activation", self.activation, tuple(_ACTIVATIONS))]
+        return Problem(self.pass_, geometry, first, second, bias, residual, activation)
+
+
+def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
+    if not isinstance(value, str | None) or value not in choices:
+        raise ArgumentError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
+def _check_kinds(input: Operand, others: tuple[tuple[str, Operand | None], ...]) -> None:
+    inexact = input.dtype.is_floating_point or input.dtype.is_complex
+    if input.dtype == torch.bool or (input.device.type == "cuda" and not inexact):
+        raise ArgumentError(f"input must have a floating-point dtype, not {input.dtype}")
+    for name, other in others:
+        if other is not None and other.dtype != input.dtype:
+            raise ArgumentError(f"{name} must have input's dtype {input.dtype}, not {other.dtype}")
+        if other is not None and other.device != input.device:
+            raise ArgumentError(f"{name} must be on input's device {input.device}, not {other.device}")
+
+
+def _geometry(arguments: Arguments, input_shape: Shape, second_shape: Shape) -> Geometry:
+    dims = arguments.dims
+    if len(input_shape) != dims + 2:
+        raise ArgumentError(
+            f"input must have {dims + 2} dimensions, or {dims + 1} without a batch, "
+            f"but has shape {input_shape}"
+        )
+    if 0 not in input_shape[:2] and 0 in input_shape[2:]:
+        raise ArgumentError(f"input may be empty only in batch or channels, not as {input_shape}")
+    stride = _per_axis("stride", arguments.stride, dims, least=1)
+    dilation = _per_axis("dilation", arguments.dilation, dims, least=1)
+    groups = _integer("groups", arguments.groups, least=1)
+    border = _BORDERS[one_of("padding_mode", arguments.padding_mode, tuple(_BORDERS))]
+    weight_shape = _weight_shape(arguments, second_shape, groups)
+    _check_channels(arguments.pass_, input_shape, weight_shape, groups)
+    reaches = reach(weight_shape[2:], dilation)
+
+    if arguments.pass_ == Pass.INPUT_GRADIENT:
+        size, before, after = _untranspose(arguments, input_shape[2:], reaches, stride, dilation)
+        input_shape = (input_shape[0], weight_shape[1] * groups, *size)
+    else:
+        before, after = _padding(arguments.padding, input_shape[2:], reaches, stride)
+    geometry = Geometry(input_shape, weight_shape, stride, dilation, before, after, groups, border)
+    _check_fit(geometry)
+    if arguments.pass_ == Pass.WEIGHT_GRADIENT and second_shape != geometry.output_shape:
+        raise ArgumentError(
+            f"grad_output must have the output's shape {geometry.output_shape}, not {second_shape}"
+        )
+    return geometry
+
+
+def _weight_shape(arguments: Arguments, second_shape: Shape, groups: int) -> Shape:
+    name, shape = "weight", second_shape
+    if arguments.pass_ == Pass.WEIGHT_GRADIENT:
+        if not isinstance(arguments.weight_size, tuple | list):
+            raise ArgumentError(f"weight_size must be a shape, not {arguments.weight_size!r}")
+        name = "weight_size"
+        shape = tuple(_integer(name, size, least=0) for size in arguments.weight_size)
+    if len(shape) != arguments.dims + 2:
+        raise ArgumentError(f"{name} must have {arguments.dims + 2} dimensions, not shape {shape}")
+    if shape[0] < groups or shape[0] % groups:
+        raise ArgumentError(
+            f"the first dimension of {name} must be a positive multiple of groups={groups}, "
+            f"but its shape is {shape}"
+        )
+    if 0 in shape[2:]:
+        raise ArgumentError(f"{name} must have at least one tap along each axis, not shape {shape}")
+    return shape
+
+
+def _check_channels(pass_: Pass, input_shape: Shape, weight_shape: Shape, groups: int) -> None:
+    wanted = weight_shape[0] if pass_ == Pass.INPUT_GRADIENT else weight_shape[1] * groups
+    if input_shape[1] != wanted:
+        raise ArgumentError(
+            f"input must have {wanted} channels for a weight of shape {weight_shape} and "
+            f"groups={groups}, but has {input_shape[1]}"
+        )
+
+
+def _check_fit(geometry: Geometry) -> None:
+    size = geometry.input_shape[2:]
+    if any(padded < taps for padded, taps in zip(geometry.padded_size, geometry.reach, strict=True)):
+        raise ArgumentError(
+            f"weight must fit in the padded input, but with its dilation it spans {geometry.reach} "
+            f"and the padded input {geometry.padded_size}"
+        )
+    if geometry.border == Border.ZEROS:
+        return
+    for length, before, after in zip(size, geometry.before, geometry.after, strict=True):
+        most = length - 1 if geometry.border == Border.REFLECT else length
+        if length == 0 or (geometry.border != Border.REPLICATE and max(before, after) > most):
+            raise ArgumentError(
+                f"padding can be at most {max(most, 0)} on an axis of length {length} with "
+                f"padding_mode={geometry.border.value!r}, not {max(before, after)}"
+            )
+
+
+def _untranspose(
+    arguments: Arguments, input_size: Shape, reaches: Shape, stride: Shape, dilation: Shape
+) -> tuple[Shape, Shape, Shape]:
+    """The input size and padding of the convolution whose transpose the arguments describe."""
+    extras = _per_axis("output_padding", arguments.output_padding, arguments.dims, least=0)
+    upsampled = tuple(length * step for length, step in zip(input_size, stride, strict=True))
+    before, after = _padding(arguments.padding, upsampled, reaches, stride)
+    size, exact_after = [], []
+    for axis, extra in enumerate(extras):
+        if extra >= max(stride[axis], dilation[axis]):
+            raise ArgumentError(
+                f"output_padding must be less than stride {stride} or dilation {dilation}, "
+                f"not {extras}"
+            )
+        full = (input_size[axis] - 1) * stride[axis] + reaches[axis]
+        if arguments.padding == "same":
+            full = max(full, upsampled[axis])
+        length = full - before[axis] - after[axis] + extra
+        if length < 1:
+            raise ArgumentError(
+                f"padding must leave some output, but {arguments.padding!r} removes all "
+                f"{full + extra} elements of axis {axis + 2}"
+            )
+        size.append(length)
+        # Room for one more window would imply an input larger than the one given.
+        unread = length + before[axis] + after[axis] - reaches[axis] - upsampled[axis] + stride[axis]
+        exact_after.append(after[axis] - unread if unread >= stride[axis] else after[axis])
+    return tuple(size), before, tuple(exact_after)
+
+
+def _padding(padding: Any, size: Shape, reaches: Shape, stride: Shape) -> tuple[Shape, Shape]:
+    """The amounts before and after each axis."""
+    dims = len(size)
+    if isinstance(padding, str):
+        if one_of("padding", padding, ("valid", "same")) == "valid":
+            return (0,) * dims, (0,) * dims
+        totals = [
+            torch.sym_max(taps - 1 - (length - 1) % step, 0)
+            for length, taps, step in zip(size, reaches, stride, strict=True)
+        ]
+        return tuple(total // 2 for total in totals), tuple((total + 1) // 2 for total in totals)
+    pairs = []
+    for amount in _spread("padding", padding, dims, "an int or a (before, after) pair"):
+        sides = amount if isinstance(amount, tuple | list) else (amount, amount)
+        if len(sides) != 2:
+            raise ArgumentError(f"padding must pair up as (before, after), not {amount!r}")
+        pairs.append([_integer("padding", side, least=0) for side in sides])
+    return tuple(pair[0] for pair in pairs), tuple(pair[1] for pair in pairs)
+
+
+def _per_axis(name: str, value: Any, dims: int, least: int) -> Shape:
+    return tuple(_integer(name, item, least) for item in _spread(name, value, dims, "an int"))
+
+
+def _spread(name: str, value: Any, dims: int, item: str) -> tuple[Any, ...]:
+    values = tuple(value) if isinstance(value, tuple | list) else (value,)
+    if len(values) not in (1, dims):
+        raise ArgumentError(
+            f"{name} must be one int, or a sequence of length {dims} with {item} for each axis, "
+            f"not {value!r}"
+        )
+    return values if len(values) == dims else values * dims
+
+
+def _integer(name: str, value: Any, least: int) -> int:
+    try:
+        number: int = value if isinstance(value, int | torch.SymInt) else operator.index(value)
+    except TypeError:
+        raise ArgumentError(f"{name} takes integers, not {value!r}") from None
+    if number < least:
+        raise ArgumentError(f"{name} must be at least {least}, not {value}")
+    return number
+
+
+def _broadcasts(shape: Shape, wanted: Shape) -> bool:
+    if len(shape) > len(wanted):
+        return False
+    sizes = zip(shape, wanted[len(wanted) - len(shape) :], strict=True)
+    return all(size == 1 or size == full for size, full in sizes)

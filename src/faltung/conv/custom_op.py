@@ -1,0 +1,70 @@
+"""Our kernels as one torch operator, which is how torch's compiler and dispatch modes see them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from faltung.conv import derivatives, plans
+from faltung.conv.epilogue import Activation
+from faltung.conv.layout import Operand
+from faltung.conv.problem import Border, Geometry, Pass, Step
+
+_SCHEMA = (
+    "(Tensor first, Tensor second, Tensor? bias, Tensor? residual, SymInt[] input_shape, "
+    "SymInt[] weight_shape, SymInt[] stride, SymInt[] dilation, SymInt[] before, SymInt[] after, "
+    "SymInt groups, str border, str which_pass, str algorithm, str activation) -> Tensor"
+)
+
+
+def run(
+    step: Step, first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
+) -> Tensor:
+    result: Tensor = torch.ops.faltung.convolution(first, second, bias, residual, *flatten(step))
+    return result
+
+
+def flatten(step: Step) -> tuple[Any, ...]:
+    """The operator's arguments after its four tensors."""
+    *numbers, border = step.geometry
+    return (*numbers, border.value, step.pass_.value, step.algorithm, step.activation.value)
+
+
+def _unflatten(options: tuple[Any, ...]) -> Step:
+    *sizes, groups, border, pass_, algorithm, activation = options
+    geometry = Geometry._make((*map(tuple, sizes), groups, Border(border)))
+    return Step(Pass(pass_), geometry, algorithm, Activation(activation))
+
+
+def _layout(step: Step, first: Tensor, second: Tensor) -> Operand:
+    return step.problem(Operand.of(first), Operand.of(second), None, None).result
+
+
+@torch.library.custom_op("faltung::convolution", mutates_args=(), schema=_SCHEMA)
+def _convolution(
+    first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None, *options: Any
+) -> Tensor:
+    plan = plans.get(_unflatten(options), first, second, bias, residual)
+    result = plan.run(first, second, bias, residual)
+    if plan.is_torch:  # Compiled code relies on the strides that `_fake` promised.
+        return _layout(plan.step, first, second).empty().copy_(result)
+    return result
+
+
+@_convolution.register_fake
+def _fake(
+    first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None, *options: Any
+) -> Tensor:
+    return _layout(_unflatten(options), first, second).empty()
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    first, second, _, residual, *options = inputs
+    derivatives.save(ctx, _unflatten(tuple(options)), first, second, residual, output)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    return (*derivatives.backward(ctx, gradient, run), *[None] * len(ctx.needs_input_grad[4:]))
+
+
+_convolution.register_autograd(_backward, setup_context=_save)

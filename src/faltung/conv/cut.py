@@ -1,0 +1,53 @@
+"""Cutting an axis of a stencil into pieces that fit in registers."""
+
+from typing import NamedTuple
+
+from faltung.conv.stencil import Axis
+
+
+class Cut(NamedTuple):
+    """An axis of a stencil, cut into tiles of targets and patches of taps.
+
+    A tile and a patch read a window of the source. Within them, tap t of target i reads position
+    `(i * stride + t * dilation / spacing - skew) / upsampling`.
+    """
+
+    taps: int
+    stride: int
+    dilation: int
+    upsampling: int
+    tile: int
+    patch: int
+    spacing: int  # between the targets of a tile, and between the sources of its window
+    lead: int  # where the first tile's window starts: at the padding, or the pack before it
+    skew: int
+    window: int
+
+    @classmethod
+    def of(cls, axis: Axis, tile: int, patch: int, pack: int = 1, spacing: int = 1) -> "Cut":
+        lead = -(axis.padding // axis.upsampling)
+        lead -= lead % pack
+        skew = lead * axis.upsampling + axis.padding
+        last = (tile - 1) * axis.stride + (patch - 1) * (axis.dilation // spacing) - skew
+        window = round_up(max(last, 0) // axis.upsampling + 1, pack)
+        return cls(*axis[:4], tile, patch, spacing, lead, skew, window)
+
+    @property
+    def patches(self) -> int:
+        return ceil_div(self.taps, self.patch)
+
+    def tiles(self, size: int) -> int:
+        return ceil_div(size, self.tile * self.spacing) * self.spacing
+
+
+def ceil_div(number: int, divisor: int) -> int:
+    return -(-number // divisor)
+
+
+def round_up(number: int, multiple: int) -> int:
+    return ceil_div(number, multiple) * multiple
+
+
+def even_patch(taps: int, most: int, multiple: int = 1) -> int:
+    """The patch that cuts `taps` into the fewest pieces of at most about `most`, evenly."""
+    return min(taps, round_up(ceil_div(taps, ceil_div(taps, most)), multiple))

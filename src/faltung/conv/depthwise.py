@@ -1,0 +1,201 @@
+"""The depthwise algorithm: which problems it takes, and getting their tensors to its kernels."""
+
+import functools
+import math
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from faltung.conv import padding
+from faltung.conv.layout import Operand
+from faltung.conv.problem import Border, Geometry, Pass, Problem, Run
+from faltung.conv.stencil import Apply, Stencil, Weights, axes_of, map_of
+from faltung.runtime import cuda, memory
+
+_GPU_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_DTYPES = {"cuda": _GPU_DTYPES, "meta": _GPU_DTYPES, "cpu": (torch.float32,)}
+# A channel's filters are staged in fast memory, and one float32 sum takes all of their taps.
+MOST_TAPS = 4096
+# Tiles are unrolled over the phases of a stride, and over the gaps of a strided dilation.
+MOST_STRIDE = 8
+# Past this multiplier a convolution is a matrix product more than a stencil.
+_MOST_USEFUL_MULTIPLIER = 4
+_PADDED_GRADIENT_BYTES = 32 * 2**20
+
+
+class Backend(Protocol):
+    """A device's `depthwise` module."""
+
+    def prefers_channels_first(self, transposed: Stencil) -> bool: ...
+    def technique(self, stencil: Stencil) -> str: ...
+    def prepare_apply(self, stencil: Stencil) -> Apply: ...
+    def prepare_weights(self, stencil: Stencil) -> Weights: ...
+
+
+def declines(problem: Problem) -> str | None:
+    """Why this algorithm cannot run `problem` on any machine, or None if it can."""
+    geometry = problem.geometry
+    inputs, outputs = geometry.inputs_per_group, geometry.outputs_per_group
+    if min(inputs, outputs) != 1:
+        return f"needs one input or one output channel per group, not {inputs} and {outputs}"
+    if problem.device.type not in _DTYPES:
+        return f"needs a CUDA GPU or a CPU, not {problem.device.type}"
+    if problem.dtype not in _DTYPES[problem.device.type]:
+        names = " or ".join(map(str, _DTYPES[problem.device.type]))
+        return f"needs {names} on {problem.device.type}, not {problem.dtype}"
+    taps = inputs * outputs * math.prod(geometry.filter_size)
+    if taps > MOST_TAPS:
+        return f"takes at most {MOST_TAPS} taps in a group, not {taps}"
+    for stride, dilation in zip(geometry.stride, geometry.dilation, strict=True):
+        if stride > MOST_STRIDE:
+            return f"takes strides up to {MOST_STRIDE}, not {stride}"
+        if stride > 1 and dilation > MOST_STRIDE:
+            return f"takes dilations up to {MOST_STRIDE} along a strided axis, not {dilation}"
+    return None
+
+
+def unavailable(device: torch.device) -> str | None:
+    """What this machine lacks for running the kernels on `device`, or None if nothing."""
+    return cuda.unavailable(device) if device.type == "cuda" else None
+
+
+def loses(problem: Problem) -> str | None:
+    """Why torch is expected to be faster on a problem that this algorithm can run."""
+    multiplier = problem.geometry.inputs_per_group * problem.geometry.outputs_per_group
+    if multiplier > _MOST_USEFUL_MULTIPLIER:
+        return f"is slower than a matrix product at {multiplier} filters in a group"
+    return None
+
+
+def technique(problem: Problem) -> str:
+    """A few words on the kernel that would run."""
+    return _backend(problem.device).technique(_arrange(problem)[0])
+
+
+def prepare(problem: Problem) -> Run:
+    """Compile or load the kernels for `problem`."""
+    result = problem.result
+    if problem.geometry.input_shape[0] == 0:
+        return lambda *_: result.empty().zero_()
+    if problem.pass_ == Pass.WEIGHT_GRADIENT:
+        return _prepare_weights(problem)
+    if problem.pass_ == Pass.INPUT_GRADIENT and problem.geometry.border != Border.ZEROS:
+        return functools.partial(_fold_gradient, problem)
+    return _prepare_apply(problem)
+
+
+def _backend(device: torch.device) -> Backend:
+    if device.type == "cuda":
+        from faltung.conv.gpu import depthwise as gpu
+
+        return gpu
+    from faltung.conv.cpu import depthwise as cpu
+
+    return cpu
+
+
+def _arrange(problem: Problem) -> tuple[Stencil, Operand, Operand]:
+    """The stencil, and the source and target as its kernel needs them to lie in memory."""
+    geometry = problem.geometry
+    source = problem.first
+    target = problem.second if problem.pass_ == Pass.WEIGHT_GRADIENT else problem.result
+    fans = (geometry.inputs_per_group, geometry.outputs_per_group)
+    flipped = problem.pass_ == Pass.INPUT_GRADIENT
+    fan_in, fan_out = fans[::-1] if flipped else fans
+    residual = problem.residual and problem.residual.broadcast(target.shape)
+
+    def in_format(channels_last: bool) -> tuple[Stencil, Operand, Operand]:
+        def usable(operand: Operand) -> Operand:
+            view = map_of(operand, geometry, channels_last).view
+            innermost_stride = view.channel_stride if channels_last else view.col_stride
+            return operand if innermost_stride == 1 else operand.dense(channels_last)
+
+        stencil = Stencil(
+            *axes_of(geometry, problem.pass_),
+            border=geometry.border,
+            flipped=flipped,
+            fan_in=fan_in,
+            fan_out=fan_out,
+            source=map_of(usable(source), geometry, channels_last),
+            target=map_of(usable(target), geometry, channels_last),
+            channels_last=channels_last,
+            dtype=problem.dtype,
+            device=problem.device,
+            has_bias=problem.bias is not None,
+            residual=residual and map_of(residual, geometry, channels_last),
+            activation=problem.activation,
+        )
+        return stencil, usable(source), usable(target)
+
+    arranged = in_format(channels_last=False)
+    if source.is_channels_last and not _backend(problem.device).prefers_channels_first(arranged[0]):
+        return in_format(channels_last=True)
+    return arranged
+
+
+def _prepare_apply(problem: Problem) -> Run:
+    stencil, source_layout, target_layout = _arrange(problem)
+    apply = _backend(problem.device).prepare_apply(stencil)
+    copy_source = source_layout != problem.first
+    copy_target = target_layout != problem.result
+    new_source, new_target, new_result = map(
+        _allocator, (source_layout, target_layout, problem.result)
+    )
+
+    def run(source: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+        if copy_source:
+            source = new_source().copy_(source)
+        if bias is not None:
+            bias = bias.contiguous()
+        target = new_target()
+        apply(source, weight.contiguous(), bias, residual, target)
+        return new_result().copy_(target) if copy_target else target
+
+    return run
+
+
+def _prepare_weights(problem: Problem) -> Run:
+    stencil, source_layout, target_layout = _arrange(problem)
+    weights = _backend(problem.device).prepare_weights(stencil)
+    copy_source = source_layout != problem.first
+    copy_target = target_layout != problem.second
+    new_source, new_target, new_result = map(
+        _allocator, (source_layout, target_layout, problem.result)
+    )
+
+    def run(source: Tensor, target: Tensor, *_: Tensor | None) -> Tensor:
+        if copy_source:
+            source = new_source().copy_(source)
+        if copy_target:
+            target = new_target().copy_(target)
+        gradient = new_result()
+        weights(source, target, gradient)
+        return gradient
+
+    return run
+
+
+def _allocator(operand: Operand) -> memory.Allocator:
+    return memory.allocator(operand.shape, operand.strides, operand.dtype, operand.device)
+
+
+def _fold_gradient(problem: Problem, gradient: Tensor, weight: Tensor, *_: Tensor | None) -> Tensor:
+    """The input gradient where borders show the input again, so that its elements have several uses.
+
+    This takes the gradient of the padded input, a few samples at a time, and folds its border in.
+    """
+    result = _allocator(problem.result)()
+    geometry = padding.prepadded(problem.geometry)
+    sample_shape = geometry.input_shape[1:]
+    step = max(_PADDED_GRADIENT_BYTES // (math.prod(sample_shape) * problem.dtype.itemsize), 1)
+    for part, result_part in zip(gradient.split(step), result.split(step), strict=True):
+        part_geometry = geometry._replace(input_shape=(len(part), *sample_shape))
+        run = _prepare_part(
+            problem._replace(geometry=part_geometry, first=Operand.at(part))
+        )
+        result_part.copy_(padding.unpad(run(part, weight, None, None), problem.geometry))
+    return result
+
+
+_prepare_part = functools.lru_cache(maxsize=256)(_prepare_apply)

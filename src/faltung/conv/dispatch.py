@@ -1,0 +1,151 @@
+"""The way from a call to its kernels.
+
+Ordinary tensors take the short way: one lookup for the plan, and its launch. That skips torch's
+dispatcher, which would cost more than a small convolution takes. Whatever needs to see operators
+(the compiler, dispatch modes, meta tensors) takes the long way, through `custom_op`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+from faltung.conv import custom_op, derivatives, epilogue, plans, select, with_torch
+from faltung.conv.epilogue import NEED_THEIR_INPUT, Activation
+from faltung.conv.layout import Operand
+from faltung.conv.plans import ORDINARY_TYPES, Plan
+from faltung.conv.problem import Problem, Request, Step
+from faltung.errors import ArgumentError
+
+
+def run_planned(request: object, first: Any, second: Any, bias: Any, residual: Any) -> Tensor | None:
+    """The short way, if an equal call has gone it before. The arguments may be anything."""
+    if is_compiling() or _len_torch_dispatch_stack() or _is_transformed():
+        return None
+    plan = plans.find(request, first, second, bias, residual)
+    if plan is None:
+        return None
+    if plan.is_torch or not _needs_gradient(first, second, bias, residual):
+        return plan.run(first, second, bias, residual)
+    return _run_with_gradient(plan, first, second, bias, residual)
+
+
+def run(
+    request: Request, first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
+) -> Tensor:
+    tensors = (first, second, bias, residual)
+    result = run_planned(request, *tensors)
+    if result is not None:
+        return result
+    if is_compiling() or _len_torch_dispatch_stack() or _is_transformed() or not _are_plain(*tensors):
+        return _run_as_operator(request, *tensors)
+    plan = plans.get(request, *tensors)
+    if plan.is_torch or not _needs_gradient(*tensors):
+        return plan.run(*tensors)
+    return _run_with_gradient(plan, *tensors)
+
+
+def describe(
+    request: Request, first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
+) -> Problem:
+    """Check a call whose tensors may have no data."""
+    return request.problem(
+        Operand.of(first),
+        Operand.of(second),
+        None if bias is None else Operand.of(bias),
+        None if residual is None else Operand.of(residual),
+    )
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        first: Tensor,
+        second: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        plan: Plan,
+    ) -> Tensor:
+        result = plan.run(first, second, bias, residual)
+        derivatives.save(ctx, plan.step, first, second, residual, result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return (*derivatives.backward(ctx, gradients[0], run), None)
+
+
+# Function.apply wraps this in preparations for torch.func, which cost 3 µs and never apply here.
+_apply = super(torch.autograd.Function, _Convolution).apply  # type: ignore[misc]
+
+
+def _run_with_gradient(
+    plan: Plan, first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
+) -> Tensor:
+    if plan.step.activation in NEED_THEIR_INPUT:
+        return _run_unfused(plan.step, first, second, bias, residual)
+    result: Tensor = _apply(first, second, bias, residual, plan)
+    return result
+
+
+def _run_as_operator(
+    request: Request, first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
+) -> Tensor:
+    tensors = (first, second, bias, residual)
+    problem = describe(request, *tensors)
+    name, _ = select.choose(problem, request.algorithm, ask_machine=False)
+    is_transformed = _is_transformed()
+    if is_transformed and name == request.algorithm != "torch":
+        raise ArgumentError(
+            f"algorithm={name!r} cannot run under torch.func, forward-mode differentiation or "
+            "torch.jit.trace; algorithm='auto' would run"
+        )
+    is_subclass = any(t is not None and type(t) not in ORDINARY_TYPES for t in tensors)
+    if name == "torch" or is_transformed or (is_subclass and request.algorithm == "auto"):
+        return with_torch.prepare(problem)(*tensors)
+    step = Step(problem.pass_, problem.geometry, request.algorithm, problem.activation)
+    if step.activation in NEED_THEIR_INPUT and _needs_gradient(*tensors):
+        return _run_unfused(step, *tensors)
+    return custom_op.run(step, *tensors)
+
+
+def _run_unfused(
+    step: Step, first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
+) -> Tensor:
+    linear = Step(step.pass_, step.geometry, step.algorithm, Activation.IDENTITY)
+    return epilogue.finish(run(linear, first, second, bias, residual), None, step.activation)
+
+
+def _are_plain(*tensors: Tensor | None) -> bool:
+    """Whether each tensor's values are just what lies at its address."""
+    return all(
+        type(tensor) in ORDINARY_TYPES
+        and torch._C._has_storage(tensor)
+        and not (tensor.is_meta or tensor.is_neg())
+        for tensor in tensors
+        if tensor is not None
+    )
+
+
+def _is_transformed() -> bool:
+    """Whether a transform is at work that only torch's own operators take part in."""
+    return (
+        _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _get_tracing_state() is not None
+    )
+
+
+def _needs_gradient(
+    first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
+) -> bool:
+    return torch.is_grad_enabled() and (
+        second.requires_grad
+        or first.requires_grad
+        or (bias is not None and bias.requires_grad)
+        or (residual is not None and residual.requires_grad)
+    )

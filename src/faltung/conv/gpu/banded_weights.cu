@@ -1,0 +1,88 @@
+// The weight gradient, as banded products. The gradient of a band is transpose(source) x target,
+// summed over all blocks of targets. A tap's gradient is the sum along its diagonal of that matrix.
+#include "banded.cuh"
+
+constexpr int kBandSquares = (kBandBlocks + 1) / 2;  // a product covers 16 rows of the band
+using BandSums = float[kBandSquares][4];
+using Gradients = Staged<Rows::tile, Cols::tile>;
+
+// Loads 16 rows as transposed blocks of 8 columns, each an upper and a lower matrix.
+template <int blocks, class Image>
+void load_blocks(unsigned (&words)[blocks][2], const Image& image, int lane, int top) {
+  UNROLL for (int block = 0; block < blocks; block += 2) {
+    unsigned square[4];
+    load_transposed_matrices(square, image.square(lane, top, 8 * block));
+    UNROLL for (int i = 0; i < 4; ++i) words[block + i / 2][i % 2] = square[i];
+  }
+}
+
+inline void multiply_strip(BandSums& sums, const unsigned (&source)[kWindowBlocks][2],
+                           const unsigned (&target)[kTileBlocks][2]) {
+  UNROLL for (int block = 0; block < kTileBlocks; ++block) {
+    UNROLL for (int square = 0; square < kBandSquares; ++square) {
+      const auto& left = source[block + 2 * square];
+      // With an odd number of blocks in the band, the last half square is never read.
+      const auto& right = source[block + min(2 * square + 1, kBandBlocks - 1)];
+      multiply_add(Scalar(), sums[square], left[0], right[0], left[1], right[1], target[block][0],
+                   target[block][1]);
+    }
+  }
+}
+
+using Band = float[16 * kBandSquares][8];
+
+// Calls `visit(tap, sum along its diagonal)` for each tap of a filter row.
+template <class Visit>
+void sum_diagonals(const BandSums& sums, Band& band, int lane, Visit visit) {
+  __syncwarp();
+  UNROLL for (int square = 0; square < kBandSquares; ++square) {
+    store<2>(&band[16 * square + lane / 4][lane % 4 * 2], sums[square]);
+    store<2>(&band[16 * square + lane / 4 + 8][lane % 4 * 2], sums[square] + 2);
+  }
+  __syncwarp();
+  for (int tap = lane; tap < Cols::taps; tap += kWarpSize) {
+    float sum = 0;
+    UNROLL for (int col = 0; col < 8; ++col)
+      sum += band[col + tap * Cols::dilation - Cols::skew][col];
+    visit(tap, sum);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    banded_weights(const WeightsPointers pointers, const Job job) {
+  struct Images { Window window; Gradients gradients; };
+  __shared__ union { Images images; Band band; } scratch[kWarps];
+  const int warp = threadIdx.x / kWarpSize;
+  const int lane = threadIdx.x % kWarpSize;
+  const WeightsBlock block(job);
+  const Index filter = block.channel_block;
+  const Index walker = block.part * kWarps + warp;
+  Images& images = scratch[warp].images;
+
+  BandSums sums[Rows::patch] = {};
+  for (Index tile = walker; tile < (Index)job.tiles; tile += job.walkers) {
+    const Point corner = tile_corner(job, tile, filter / kFanIn);
+    const Point window_corner = block.window(job.source, corner, filter);
+    if (window_corner.plane < 0) continue;
+    __syncwarp();
+    images.window.fill<true>(lane, SourceCursor(pointers.source, job.source, window_corner));
+    images.gradients.fill<false>(lane, TargetCursor(pointers.target, job.target, corner));
+    finish_copies();
+
+    ROLLED for (int top = 0; top < Rows::tile; top += 16) {
+      unsigned gradients[kTileBlocks][2];
+      load_blocks(gradients, images.gradients, lane, top);
+      UNROLL for (int tap_row = 0; tap_row < Rows::patch; ++tap_row) {
+        unsigned values[kWindowBlocks][2];
+        load_blocks(values, images.window, lane, top + tap_row * Rows::dilation);
+        multiply_strip(sums[tap_row], values, gradients);
+      }
+    }
+  }
+
+  UNROLL for (int tap_row = 0; tap_row < Rows::patch; ++tap_row) {
+    sum_diagonals(sums[tap_row], scratch[warp].band, lane, [&](int tap_col, float sum) {
+      block.store(pointers.partial_sums, job, walker, filter, tap_row, tap_col, sum);
+    });
+  }
+}

@@ -1,0 +1,227 @@
+// What all depthwise kernels share: their arguments, tile numbering, borders and the epilogue.
+// conv/stencil.py defines the terms. launch.py declares these constants:
+//
+//   Scalar                        the tensors' type
+//   Index, Unsigned               integers that can hold any position along an axis
+//   Planes, Rows, Cols            the stencil along each axis, and how it is cut up
+//   Source, Target, Residual      pack: values in one access; col_stride: 0 if it varies
+//   kChannelsLast, kBorder, kFlipped, kFanIn, kFanOut, kHasBias, kHasResidual, kActivation
+//   kThreads, kResidentBlocks     threads in a block, and blocks that share a multiprocessor
+#pragma once
+
+constexpr int kTaps = Planes::taps * Rows::taps * Cols::taps;
+
+struct Point { Index sample, channel, plane, row, col; };
+
+struct View {
+  long long samples, channels, planes, rows, cols;
+  long long sample_stride, channel_stride, plane_stride, row_stride, col_stride;
+};
+
+struct Job {
+  View source, target, residual;
+  long long row_tiles, col_tiles;  // in one plane of the target
+  long long tiles;                 // in one channel of the target
+  long long walkers;               // how many threads or warps take turns at those tiles
+  long long channel_blocks;        // how many blocks it takes to cover the channels once
+};
+
+struct ApplyPointers {
+  const Scalar* source;
+  const Scalar* weight;
+  const Scalar* bias;
+  const Scalar* residual;
+  Scalar* target;
+};
+
+struct WeightsPointers {
+  const Scalar* source;
+  const Scalar* target;
+  float* partial_sums;  // [part][filter][tap]
+};
+
+template <class Axis>
+constexpr int kPatches = (Axis::taps + Axis::patch - 1) / Axis::patch;
+
+// ---- Tiles ---------------------------------------------------------------------------------------
+
+// The targets of a tile lie `spacing` apart, so `spacing` tiles interleave in one stretch.
+template <class Axis>
+Index tile_start(Index tile) {
+  return tile / Axis::spacing * (Axis::spacing * Axis::tile) + tile % Axis::spacing;
+}
+
+// The first target of a tile. Tiles are numbered along columns, then rows, planes and samples.
+inline Point tile_corner(const Job& job, Index tile, Index channel) {
+  const Index line = tile / Unsigned(job.col_tiles);
+  const Index sheet = line / Unsigned(job.row_tiles);
+  const Index sample = sheet / Unsigned(job.target.planes);
+  return {sample, channel, sheet - sample * (Index)job.target.planes,
+          tile_start<Rows>(line - sheet * (Index)job.row_tiles),
+          tile_start<Cols>(tile - line * (Index)job.col_tiles)};
+}
+
+// Where the window begins that a tile reads for the patch of taps starting at `first_tap`.
+template <class Axis>
+Index window_start(Index target, int first_tap) {
+  return (target * Axis::stride + first_tap * Axis::dilation) / Axis::upsampling + Axis::lead;
+}
+
+// ---- Borders -------------------------------------------------------------------------------------
+
+inline bool inside(Index position, Index size) { return Unsigned(position) < Unsigned(size); }
+
+// Whether a position of the padded source holds data rather than a zero.
+inline bool holds_data(Index position, Index size) {
+  return kBorder != Border::zeros || inside(position, size);
+}
+
+// Whether a window lies wholly in zero padding, so that its work can be skipped.
+template <class Axis>
+bool is_blank(Index start, Index size) {
+  const Index last = start + (Axis::window - 1) * Axis::spacing;
+  return kBorder == Border::zeros && (last < 0 || start >= size);
+}
+
+// The source element that a padded position shows. One fold is enough for any padding that torch
+// allows. The clamp also catches tiles that overhang the target, whose results are dropped.
+inline Index resolve(Index position, Index size) {
+  if (kBorder == Border::zeros) return position;
+  if (kBorder == Border::reflect) {
+    position = position < 0 ? -position : position >= size ? 2 * (size - 1) - position : position;
+  } else if (kBorder == Border::circular) {
+    position += position < 0 ? size : position >= size ? -size : 0;
+  }
+  return position < 0 ? 0 : position >= size ? size - 1 : position;
+}
+
+// The source plane that `tap` of a target plane reads, or -1 if it reads zeros.
+inline Index source_plane(const View& source, Index target_plane, int tap) {
+  const Index upsampled = target_plane * Planes::stride + tap * Planes::dilation - Planes::padding;
+  const Index plane = upsampled / Planes::upsampling;
+  if (upsampled % Planes::upsampling || !holds_data(plane, source.planes)) return -1;
+  return resolve(plane, source.planes);
+}
+
+// ---- Memory --------------------------------------------------------------------------------------
+
+// A corner of a tensor, from which a tile's accesses are (down, right) steps. With constant steps
+// and a column stride known at compile time, a whole row of accesses shares one address register.
+template <class Access, class Value>
+struct Cursor {
+  Value* address;
+  Index row, col, rows, cols, row_stride, col_stride;
+
+  Cursor(Value* data, const View& view, Point corner)
+      : row(corner.row), col(corner.col), rows(view.rows), cols(view.cols),
+        row_stride(view.row_stride),
+        col_stride(Access::col_stride ? Access::col_stride : view.col_stride) {
+    address = settled(data + corner.sample * view.sample_stride +
+                      corner.channel * view.channel_stride + corner.plane * view.plane_stride +
+                      (long long)row * row_stride + (long long)col * col_stride);
+  }
+
+  Value* at(Index down, Index right) const {
+    return settled(address + (long long)down * row_stride) + (long long)right * col_stride;
+  }
+
+  Cursor moved(int down, int right) const {
+    Cursor cursor = *this;
+    cursor.address = at(down, right);
+    cursor.row += down;
+    cursor.col += right;
+    return cursor;
+  }
+
+  struct Spot {
+    Value* address;
+    bool exists;  // If not, it reads as zeros and must not be touched.
+
+    auto read() const { return load<Access::pack>(address, exists); }
+  };
+
+  // If `padded`, what lies outside the tensor is its border.
+  template <bool padded = false>
+  Spot spot(int down, int right) const {
+    if (padded && kBorder != Border::zeros)
+      return {at(resolve(row + down, rows) - row, resolve(col + right, cols) - col), true};
+    return {at(down, right), inside(row + down, rows) && inside(col + right, cols)};
+  }
+};
+
+using SourceCursor = Cursor<Source, const Scalar>;
+using TargetCursor = Cursor<Target, const Scalar>;
+
+// ---- Filters -------------------------------------------------------------------------------------
+
+inline float load_tap(const Scalar* weight, Index filter, int tap) {
+  return load<1>(weight + (long long)filter * kTaps + (kFlipped ? kTaps - 1 - tap : tap))[0];
+}
+
+constexpr int tap_index(int plane, int row, int col) {
+  return (plane * Rows::taps + row) * Cols::taps + col;
+}
+
+// Whether the filter has this tap. Only the end of the last patch can be missing, so for every
+// other tap the answer is known at compile time.
+template <class Axis>
+bool has_tap(int first_tap, int tap) {
+  return tap <= (Axis::taps - 1) % Axis::patch || first_tap + tap < Axis::taps;
+}
+
+// In the weight gradient, each block works on one patch of the filter.
+struct WeightsBlock {
+  Index channel_block, part;
+  int tap_plane, first_tap_row, first_tap_col;
+
+  // Blocks that read the same data are neighbours in the grid, so they find it in L2.
+  explicit WeightsBlock(const Job& job) {
+    unsigned rest = blockIdx.x;
+    first_tap_col = rest % kPatches<Cols> * Cols::patch;
+    rest /= kPatches<Cols>;
+    first_tap_row = rest % kPatches<Rows> * Rows::patch;
+    rest /= kPatches<Rows>;
+    tap_plane = rest % Planes::taps;
+    rest /= Planes::taps;
+    channel_block = rest % (unsigned)job.channel_blocks;
+    part = rest / (unsigned)job.channel_blocks;
+  }
+
+  // The corner of the source window under a tile. Its plane is -1 if the window is all zeros.
+  Point window(const View& source, Point tile, Index filter) const {
+    Point corner = {tile.sample, filter / kFanOut, source_plane(source, tile.plane, tap_plane),
+                    window_start<Rows>(tile.row, first_tap_row),
+                    window_start<Cols>(tile.col, first_tap_col)};
+    if (kPatches<Rows> > 1 && is_blank<Rows>(corner.row, source.rows)) corner.plane = -1;
+    return corner;
+  }
+
+  void store(float* partial_sums, const Job& job, Index part, Index filter, int tap_row,
+             int tap_col, float sum) const {
+    const long long filters = job.target.channels * kFanIn;
+    const int row = first_tap_row + tap_row;
+    const int col = first_tap_col + tap_col;
+    if (filter < filters && row < Rows::taps && col < Cols::taps)
+      partial_sums[(part * filters + filter) * kTaps + tap_index(tap_plane, row, col)] = sum;
+  }
+};
+
+// Calls `visit(window corner, fan, first tap)` for each patch of each filter that reaches a tile.
+template <class Visit>
+void for_each_patch(const View& source, Point tile, Visit visit) {
+  ROLLED for (int fan = 0; fan < kFanIn; ++fan) {
+    ROLLED for (int tap_plane = 0; tap_plane < Planes::taps; ++tap_plane) {
+      Point window = {tile.sample, (tile.channel * kFanIn + fan) / kFanOut,
+                      source_plane(source, tile.plane, tap_plane)};
+      if (window.plane < 0) continue;
+      ROLLED for (int tap_row = 0; tap_row < Rows::taps; tap_row += Rows::patch) {
+        window.row = window_start<Rows>(tile.row, tap_row);
+        if (kPatches<Rows> > 1 && is_blank<Rows>(window.row, source.rows)) continue;
+        ROLLED for (int tap_col = 0; tap_col < Cols::taps; tap_col += Cols::patch) {
+          window.col = window_start<Cols>(tile.col, tap_col);
+          visit(window, fan, tap_plane, tap_row, tap_col);
+        }
+      }
+    }
+  }
+}

@@ -1,0 +1,58 @@
+// The weight gradient, in register tiles. A thread keeps the sums of one patch of the filter while
+// it walks over tiles. The block then adds up its threads' sums, always in the same order.
+#include "tiles.cuh"
+
+using Sums = Channels[Rows::patch][Cols::patch];
+
+inline void store_block_sums(const WeightsPointers& pointers, const Job& job,
+                             const WeightsBlock& block, const Sums& sums) {
+  // One filter row at a time keeps shared memory small, which leaves it to the L1 cache.
+  constexpr int values = Cols::patch * kLaneChannels;
+  __shared__ float exchange[values][kThreads + 1];
+  UNROLL for (int tap_row = 0; tap_row < Rows::patch; ++tap_row) {
+    __syncthreads();
+    UNROLL for (int value = 0; value < values; ++value)
+      exchange[value][threadIdx.x] = sums[tap_row][value % Cols::patch][value / Cols::patch];
+    __syncthreads();
+    ROLLED for (int i = threadIdx.x; i < values * kLanes; i += kThreads) {
+      const int value = i % values;
+      const int first_thread = i / values;
+      float sum = 0;
+      _Pragma("unroll 8") for (int thread = first_thread; thread < kThreads; thread += kLanes)
+        sum += exchange[value][thread];
+      const int lane = (block.part * kThreads + first_thread) % kLanes;
+      const Index filter =
+          block.channel_block * kBlockChannels + lane * kLaneChannels + value / Cols::patch;
+      block.store(pointers.partial_sums, job, block.part, filter, tap_row, value % Cols::patch, sum);
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    tiles_weights(const WeightsPointers pointers, const Job job) {
+  const WeightsBlock block(job);
+  const Walker walker(job, block.channel_block, block.part, job.target.channels * kFanIn);
+  const Index filter = walker.channel;
+
+  Sums sums = {};
+  for (Index tile = walker.first_tile; tile < (Index)job.tiles; tile += job.walkers) {
+    const Point corner = tile_corner(job, tile, filter / kFanIn);
+    const Point window = block.window(job.source, corner, filter);
+    if (window.plane < 0) continue;
+
+    const TargetCursor target(pointers.target, job.target, corner);
+    Channels gradients[Rows::tile][Cols::tile];
+    UNROLL for (int row = 0; row < Rows::tile; ++row) {
+      UNROLL for (int col = 0; col < Cols::tile; col += kTargetPackCols) {
+        const auto pack = target.spot(row * Rows::spacing, col * Cols::spacing).read();
+        UNROLL for (int i = 0; i < Target::pack; ++i) element(gradients[row], col, i) = pack[i];
+      }
+    }
+    sweep({pointers.source, job.source, window}, block.first_tap_row, block.first_tap_col,
+          [&](int row, int col, int tap_row, int tap_col, const Channels& values) {
+            UNROLL for (int i = 0; i < kLaneChannels; ++i)
+              sums[tap_row][tap_col][i] += gradients[row][col][i] * values[i];
+          });
+  }
+  store_block_sums(pointers, job, block, sums);
+}

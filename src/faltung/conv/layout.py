@@ -1,0 +1,58 @@
+"""How tensors lie in memory."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Shape = tuple[int, ...]
+WIDEST_ACCESS = 16  # bytes
+
+
+class Operand(NamedTuple):
+    """A tensor without its data."""
+
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+    device: torch.device
+    misalignment: int = 0  # its address, modulo WIDEST_ACCESS
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Operand":
+        """Describe a tensor that may have no address, as those of torch's compiler have none."""
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
+
+    @classmethod
+    def at(cls, tensor: Tensor) -> "Operand":
+        """Describe a tensor together with the alignment of its address."""
+        return cls.of(tensor)._replace(misalignment=tensor.data_ptr() % WIDEST_ACCESS)
+
+    @property
+    def is_channels_last(self) -> bool:
+        """Whether channels lie closer together than positions. Axes of length 1 tell nothing."""
+        if self.shape[1] == 1 or self.strides[1] == 0:
+            return False
+        axes = zip(self.shape[2:], self.strides[2:], strict=True)
+        spatial = [stride for size, stride in axes if size > 1] or self.strides[2:]
+        return all(self.strides[1] < stride for stride in spatial)
+
+    def dense(self, channels_last: bool, shape: Shape | None = None) -> "Operand":
+        """A fresh tensor of this kind, without gaps, in the given format."""
+        shape = self.shape if shape is None else shape
+        spatial = range(len(shape) - 1, 1, -1)
+        strides = [0] * len(shape)
+        step = 1
+        for axis in (1, *spatial, 0) if channels_last else (*spatial, 1, 0):
+            strides[axis] = step
+            step = step * torch.sym_max(shape[axis], 1)
+        return Operand(tuple(shape), tuple(strides), self.dtype, self.device)
+
+    def broadcast(self, shape: Shape) -> "Operand":
+        missing = len(shape) - len(self.shape)
+        axes = zip(self.shape, self.strides, strict=True)
+        strides = (0,) * missing + tuple(0 if size == 1 else stride for size, stride in axes)
+        return self._replace(shape=shape, strides=strides)
+
+    def empty(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)

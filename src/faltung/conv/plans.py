@@ -1,0 +1,75 @@
+"""Calls that have been checked and made ready, kept so that the next like them is one lookup."""
+
+import os
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from faltung.conv import select, with_torch
+from faltung.conv.layout import WIDEST_ACCESS, Operand
+from faltung.conv.problem import Request, Run, Step
+
+ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
+_MOST_PLANS = 4096
+# The dictionary behind os.environ, whose own `get` would add a tenth to the time of a call.
+_ENVIRONMENT: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]
+_DISABLING_KEY = os.environ.encodekey(select.DISABLING_VARIABLE)
+
+
+class Plan(NamedTuple):
+    step: Step
+    run: Run
+    is_torch: bool  # If so, torch's autograd sees through `run`.
+
+
+_plans: dict[object, Plan] = {}
+
+
+def find(request: object, first: Any, second: Any, bias: Any, residual: Any) -> Plan | None:
+    """The plan made for an equal call, if any. The arguments need not have been checked."""
+    try:
+        return _plans.get(_key(request, first, second, bias, residual))
+    except (TypeError, RuntimeError):  # Not hashable, not an ordinary tensor, or without storage.
+        return None
+
+
+def get(
+    request: Request, first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
+) -> Plan:
+    """The plan for a call on ordinary tensors: checks it, chooses an algorithm, loads kernels."""
+    key = _key(request, first, second, bias, residual)
+    if plan := _plans.get(key):
+        return plan
+    problem = request.problem(
+        Operand.at(first),
+        Operand.at(second),
+        None if bias is None else Operand.at(bias),
+        None if residual is None else Operand.at(residual),
+    )
+    name, _ = select.choose(problem, request.algorithm)
+    step = Step(problem.pass_, problem.geometry, request.algorithm, problem.activation)
+    plan = Plan(step, select.ALGORITHMS.get(name, with_torch).prepare(problem), name == "torch")
+    if len(_plans) >= _MOST_PLANS:
+        _plans.clear()  # Remaking a plan is quick, because its kernels stay loaded.
+    _plans[key] = plan
+    return plan
+
+
+def _key(request: object, first: Any, second: Any, bias: Any, residual: Any) -> object:
+    return (
+        request,
+        _signature(first),
+        _signature(second),
+        bias is None or _signature(bias),
+        residual is None or _signature(residual),
+        _ENVIRONMENT.get(_DISABLING_KEY),
+    )
+
+
+def _signature(tensor: Any) -> object:
+    """The fields of `Operand.at(tensor)`, made more quickly."""
+    if type(tensor) not in ORDINARY_TYPES or tensor.is_neg():
+        raise TypeError("only ordinary tensors have plans")
+    misalignment = tensor.data_ptr() % WIDEST_ACCESS
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, misalignment

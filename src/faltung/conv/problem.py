@@ -1,0 +1,144 @@
+"""What is to be computed, as hashable values with no data in them."""
+
+import enum
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from faltung.conv.epilogue import Activation
+from faltung.conv.layout import Operand, Shape
+
+Run = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
+"""What an algorithm makes of a Problem: (first, second, bias, residual) -> result."""
+
+
+class Pass(enum.StrEnum):
+    """A convolution ties three tensors together. A pass computes one from the other two."""
+
+    FORWARD = "forward"  # input, weight -> output
+    INPUT_GRADIENT = "input gradient"  # output, weight -> input: a transposed convolution
+    WEIGHT_GRADIENT = "weight gradient"  # input, output -> weight
+
+
+class Border(enum.StrEnum):
+    """What lies outside the input, under the names of torch's `padding_mode`."""
+
+    ZEROS = "zeros"
+    REFLECT = "reflect"
+    REPLICATE = "replicate"
+    CIRCULAR = "circular"
+
+
+class Geometry(NamedTuple):
+    """A convolution in 1, 2 or 3 dimensions, always described in its forward direction.
+
+    Along each axis, tap t of output i reads the input at `i * stride + t * dilation - before`.
+    """
+
+    input_shape: Shape
+    weight_shape: Shape
+    stride: Shape
+    dilation: Shape
+    before: Shape
+    after: Shape  # Negative only where a transposed convolution's output_padding makes it so.
+    groups: int
+    border: Border
+
+    @property
+    def dims(self) -> int:
+        return len(self.stride)
+
+    @property
+    def filter_size(self) -> Shape:
+        return self.weight_shape[2:]
+
+    @property
+    def inputs_per_group(self) -> int:
+        return self.weight_shape[1]
+
+    @property
+    def outputs_per_group(self) -> int:
+        return self.weight_shape[0] // self.groups
+
+    @property
+    def reach(self) -> Shape:
+        """The filter's size with its dilation."""
+        return reach(self.filter_size, self.dilation)
+
+    @property
+    def padded_size(self) -> Shape:
+        sides = zip(self.before, self.input_shape[2:], self.after, strict=True)
+        return tuple(before + size + after for before, size, after in sides)
+
+    @property
+    def output_shape(self) -> Shape:
+        axes = zip(self.padded_size, self.reach, self.stride, strict=True)
+        size = tuple((padded - reach) // stride + 1 for padded, reach, stride in axes)
+        return (self.input_shape[0], self.weight_shape[0], *size)
+
+    @property
+    def multiply_adds(self) -> int:
+        return math.prod(self.output_shape) * math.prod(self.weight_shape[1:])
+
+    def result_shape(self, pass_: Pass) -> Shape:
+        if pass_ == Pass.FORWARD:
+            return self.output_shape
+        return self.input_shape if pass_ == Pass.INPUT_GRADIENT else self.weight_shape
+
+
+def reach(filter_size: Shape, dilation: Shape) -> Shape:
+    return tuple((taps - 1) * step + 1 for taps, step in zip(filter_size, dilation, strict=True))
+
+
+class Problem(NamedTuple):
+    """One pass over particular tensors: `activation(pass(first, second) + bias + residual)`."""
+
+    pass_: Pass
+    geometry: Geometry
+    first: Operand
+    second: Operand
+    bias: Operand | None = None
+    residual: Operand | None = None
+    activation: Activation = Activation.IDENTITY
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.first.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.first.device
+
+    @property
+    def result(self) -> Operand:
+        """The tensor to make: dense, and in `first`'s memory format unless it is a weight."""
+        channels_last = self.pass_ != Pass.WEIGHT_GRADIENT and self.first.is_channels_last
+        return self.first.dense(channels_last, self.geometry.result_shape(self.pass_))
+
+
+class Request(Protocol):
+    """A call without its tensors. It is hashable, and with their signatures it keys a plan."""
+
+    @property
+    def algorithm(self) -> Any: ...
+
+    def problem(
+        self, first: Operand, second: Operand, bias: Operand | None, residual: Operand | None
+    ) -> Problem: ...
+
+
+class Step(NamedTuple):
+    """A Request that needs no checking, because it derives from one that has been checked."""
+
+    pass_: Pass
+    geometry: Geometry
+    algorithm: str
+    activation: Activation = Activation.IDENTITY
+
+    def problem(
+        self, first: Operand, second: Operand, bias: Operand | None, residual: Operand | None
+    ) -> Problem:
+        return Problem(self.pass_, self.geometry, first, second, bias, residual, self.activation)

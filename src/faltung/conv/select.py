@@ -1,0 +1,38 @@
+"""Choosing the algorithm for a problem, by rule."""
+
+import os
+
+from faltung.conv import depthwise
+from faltung.conv.arguments import one_of
+from faltung.conv.problem import Problem
+from faltung.errors import ArgumentError
+
+# Our algorithms, in the order in which "auto" tries them. Each is a module with the functions
+# `declines`, `unavailable`, `loses`, `technique` and `prepare`.
+ALGORITHMS = {"depthwise": depthwise}
+_NAMES = ("auto", *ALGORITHMS, "torch")
+DISABLING_VARIABLE = "FALTUNG_DISABLE"
+
+
+def choose(problem: Problem, algorithm: str, ask_machine: bool = True) -> tuple[str, dict[str, str]]:
+    """The algorithm to run, and why each of our algorithms that was passed over was.
+
+    Torch's compiler can trace this without `ask_machine`, which leaves the last word to run time.
+    """
+    one_of("algorithm", algorithm, _NAMES)
+    passed_over = {}
+    for name, module in ALGORITHMS.items():
+        reason = module.declines(problem)
+        if reason is None and algorithm == "auto":
+            is_off = os.environ.get(DISABLING_VARIABLE, "") not in ("", "0")
+            reason = f"is turned off by {DISABLING_VARIABLE}" if is_off else module.loses(problem)
+        elif reason is None and algorithm != name:
+            reason = "was not asked for"
+        if reason is None and ask_machine:
+            reason = module.unavailable(problem.device)
+        if reason is None:
+            return name, passed_over
+        if algorithm == name:
+            raise ArgumentError(f"algorithm={name!r} {reason}; algorithm='auto' would run")
+        passed_over[name] = reason
+    return "torch", passed_over

@@ -1,0 +1,75 @@
+"""The algorithm "torch": torch's own convolutions (cuDNN, oneDNN), differentiated by torch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from faltung.conv import epilogue, padding
+from faltung.conv.epilogue import Activation
+from faltung.conv.problem import Border, Geometry, Pass, Problem, Run
+
+
+def prepare(problem: Problem) -> Run:
+    if problem.pass_ == Pass.FORWARD:
+        sums = _forward(problem.geometry)
+    elif problem.pass_ == Pass.INPUT_GRADIENT:
+        sums = _input_gradient(problem.geometry)
+    else:
+        sums = _weight_gradient(problem.geometry)
+    if problem.residual is None and problem.activation == Activation.IDENTITY:
+        return sums
+
+    def run(first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+        return epilogue.finish(sums(first, second, bias, None), residual, problem.activation)
+
+    return run
+
+
+def _pads_itself(geometry: Geometry) -> bool:
+    """Whether torch's convolutions can do this padding, or need a padded copy."""
+    return geometry.border == Border.ZEROS and geometry.before == geometry.after
+
+
+def _forward(geometry: Geometry) -> Run:
+    convolve = (F.conv1d, F.conv2d, F.conv3d)[geometry.dims - 1]
+    direct = _pads_itself(geometry)
+    options = (geometry.stride, geometry.before if direct else 0, geometry.dilation, geometry.groups)
+
+    def run(input: Tensor, weight: Tensor, bias: Tensor | None, _: Tensor | None) -> Tensor:
+        if not direct:
+            input = padding.pad(input, geometry.before, geometry.after, geometry.border)
+        return convolve(input, weight, bias, *options)
+
+    return run
+
+
+def _input_gradient(geometry: Geometry) -> Run:
+    convolve = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[geometry.dims - 1]
+    direct = _pads_itself(geometry)
+    axes = zip(geometry.padded_size, geometry.reach, geometry.stride, strict=True)
+    unread = tuple((padded - reach) % stride for padded, reach, stride in axes)
+    cropped = geometry.before if direct else 0
+    options = (geometry.stride, cropped, unread, geometry.groups, geometry.dilation)
+
+    def run(output: Tensor, weight: Tensor, bias: Tensor | None, _: Tensor | None) -> Tensor:
+        if direct:
+            return convolve(output, weight, bias, *options)
+        result = padding.unpad(convolve(output, weight, None, *options), geometry)
+        return result if bias is None else result + epilogue.per_channel(bias, geometry.dims)
+
+    return run
+
+
+def _weight_gradient(geometry: Geometry) -> Run:
+    grad = torch.nn.grad
+    gradient = (grad.conv1d_weight, grad.conv2d_weight, grad.conv3d_weight)[geometry.dims - 1]
+    direct = _pads_itself(geometry)
+    options = (geometry.stride, geometry.before if direct else 0, geometry.dilation, geometry.groups)
+
+    def run(input: Tensor, output: Tensor, *_: Tensor | None) -> Tensor:
+        if not direct:
+            input = padding.pad(input, geometry.before, geometry.after, geometry.border)
+        result: Tensor = gradient(input, geometry.weight_shape, output, *options)
+        return result
+
+    return run

@@ -1,0 +1,52 @@
+"""Compiled code on disk, keyed by content."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+PACKAGE = Path(__file__).parent.parent
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def directory() -> Path:
+    """Where compiled code is kept."""
+    if chosen := os.environ.get("FALTUNG_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "faltung"
+
+
+@functools.cache
+def fingerprint(*patterns: str) -> str:
+    """A hash of the package's files that match `patterns`, so that an edit makes a new key."""
+    paths = sorted(path for pattern in patterns for path in PACKAGE.glob(pattern))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+
+
+def fetch(name: str, key: object, build: Callable[[], bytes]) -> bytes:
+    """The code stored under the `repr` of `key`. If it is absent or damaged, `build` makes it.
+
+    An entry is the SHA-256 of the code, then the code. The cache only saves time, so a folder
+    that cannot be read or written is no error.
+    """
+    path = directory() / f"{name}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}"
+    with contextlib.suppress(OSError):
+        entry = path.read_bytes()
+        digest, code = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+        if hashlib.sha256(code).digest() == digest:
+            return code
+    code = build()
+    with contextlib.suppress(OSError):
+        _write_atomically(path, hashlib.sha256(code).digest() + code)
+    return code
+
+
+def _write_atomically(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        draft.write_bytes(content)
+        draft.replace(path)

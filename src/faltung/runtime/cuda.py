@@ -1,0 +1,125 @@
+"""Loading kernels onto a GPU, and launching them on torch's current stream."""
+
+import ctypes
+import functools
+import threading
+from typing import Any, NamedTuple
+
+import torch
+
+from faltung.runtime import nvrtc, words
+
+_OLDEST_CAPABILITY = (8, 0)
+_MOST_POINTERS = 8
+
+
+class Gpu(NamedTuple):
+    """What tile rules need to know about a card."""
+
+    architecture: str
+    multiprocessors: int
+
+
+@functools.cache
+def unavailable(device: torch.device) -> str | None:
+    """Why our kernels cannot run on this CUDA device, or None if they can."""
+    if torch.version.hip:
+        return "needs an NVIDIA GPU"
+    if nvrtc.version() is None:
+        return "needs NVRTC and the cuda-bindings package, which torch's Linux CUDA builds bring"
+    if torch.cuda.get_device_capability(device) < _OLDEST_CAPABILITY:
+        return f"needs sm_80 or newer, not {describe(device).architecture}"
+    return None
+
+
+@functools.cache
+def describe(device: torch.device) -> Gpu:
+    card = torch.cuda.get_device_properties(device)
+    return Gpu(f"sm_{card.major}{card.minor}", card.multi_processor_count)
+
+
+class Launch:
+    """A kernel with its grid and sizes fixed. Calling it with tensors' addresses enqueues it.
+
+    Every kernel has the form `void kernel(Pointers pointers, Job job)`: two structs of 64-bit
+    words, the first new with each call and the second the same.
+    """
+
+    def __init__(
+        self,
+        program: nvrtc.Program,
+        device: torch.device,
+        blocks: int,
+        threads: int,
+        job: tuple[Any, ...],
+    ) -> None:
+        from cuda.bindings import driver
+
+        self._driver = driver
+        self._device_index = device.index
+        self._context = _primary_context(device.index)
+        self._kernel_and_grid = (_load(program, device), blocks, 1, 1, threads, 1, 1)
+        job_words = tuple(words.flatten(job))
+        self._job = (ctypes.c_int64 * len(job_words))(*job_words)
+        self._pointers = (ctypes.c_uint64 * _MOST_POINTERS)()
+        self._arguments = (ctypes.c_void_p * 2)(*map(ctypes.addressof, (self._pointers, self._job)))
+        self._arguments_address = ctypes.addressof(self._arguments)
+        # The driver copies the arguments during the launch call, with the GIL released.
+        self._lock = threading.Lock()
+
+    def __call__(self, *pointers: int) -> None:
+        driver = self._driver
+        # A fresh thread has no current context, and one that uses another GPU has the wrong one.
+        if int(driver.cuCtxGetCurrent()[1]) != self._context:
+            with _Current(self._context):
+                return self(*pointers)
+        stream = torch._C._cuda_getCurrentRawStream(self._device_index)
+        with self._lock:
+            self._pointers[: len(pointers)] = pointers
+            _checked(
+                driver.cuLaunchKernel(*self._kernel_and_grid, 0, stream, self._arguments_address, 0)
+            )
+        return None
+
+
+class _Current:
+    """Makes a context current in this thread for the length of a `with` block."""
+
+    def __init__(self, context: int) -> None:
+        from cuda.bindings import driver
+
+        self._driver = driver
+        self._context = context
+
+    def __enter__(self) -> None:
+        _checked(self._driver.cuCtxPushCurrent(self._context))
+
+    def __exit__(self, *_: object) -> None:
+        _checked(self._driver.cuCtxPopCurrent())
+
+
+@functools.cache
+def _primary_context(device_index: int) -> int:
+    """The context that torch uses on this GPU."""
+    from cuda.bindings import driver
+
+    device = _checked(driver.cuDeviceGet(device_index))
+    return int(_checked(driver.cuDevicePrimaryCtxRetain(device)))
+
+
+@functools.cache
+def _load(program: nvrtc.Program, device: torch.device) -> object:
+    """The kernel's handle. It is never unloaded, since a CUDA graph may hold it."""
+    from cuda.bindings import driver
+
+    cubin = nvrtc.machine_code(program, describe(device).architecture)
+    with _Current(_primary_context(device.index)):
+        module = _checked(driver.cuModuleLoadData(cubin))
+        return _checked(driver.cuModuleGetFunction(module, program.name.encode()))
+
+
+def _checked(answer: tuple[Any, ...]) -> Any:
+    """The value in a driver call's (status, value), which is raised if it is a failure."""
+    if answer[0]:
+        raise RuntimeError(f"the CUDA driver reported {answer[0].name}")
+    return answer[-1]

@@ -1,0 +1,97 @@
+// The instructions that plain C++ cannot express. The tests' emulator replaces this file alone.
+#pragma once
+
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+
+struct Half { unsigned short bits; };
+struct BFloat16 { unsigned short bits; };
+
+// The low (0) or high (1) half of a word, as a float.
+inline float widen(Half, unsigned word, int half) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)(word >> 16 * half)));
+  return value;
+}
+
+inline float widen(BFloat16, unsigned word, int half) {
+  return __uint_as_float(half ? word & 0xffff0000u : word << 16);
+}
+
+// Two floats, rounded to nearest even, as one word.
+inline unsigned narrow(Half, float low, float high) {
+  unsigned word;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
+inline unsigned narrow(BFloat16, float low, float high) {
+  unsigned word;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
+// Keeps the compiler from moving loads across this point. It emits no instruction.
+inline void forget_memory() { asm volatile("" ::: "memory"); }
+
+// The same address in global memory. The compiler cannot see how it came about, so it keeps it in
+// a register, where it would otherwise work the whole sum out again for every access.
+template <class Value>
+Value* settled(Value* address) {
+  asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
+// Starts a copy of 4, 8 or 16 bytes from global to shared memory, past the registers. Unless
+// `wanted`, it writes zeros and reads nothing.
+template <int bytes>
+void copy_async(void* shared, const void* global, bool wanted) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+               :
+               : "r"((unsigned)__cvta_generic_to_shared(shared)), "l"(global), "n"(bytes),
+                 "r"(wanted ? bytes : 0)
+               : "memory");
+}
+
+inline void wait_for_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// A warp loads four 8x8 matrices of 16-bit values from shared memory. Lane 8i + r gives the address
+// of row r of matrix i. Lane l gets, in words[i], columns 2(l % 4) and 2(l % 4) + 1 of row l / 4.
+inline void load_matrices(unsigned (&words)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"((unsigned)__cvta_generic_to_shared(row))
+               : "memory");
+}
+
+// The same, with each matrix transposed.
+inline void load_transposed_matrices(unsigned (&words)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"((unsigned)__cvta_generic_to_shared(row))
+               : "memory");
+}
+
+// A warp adds a product to a 16x8 matrix, on tensor cores. Each word is a lane's share of an 8x8
+// matrix, as `load_matrices` gives it; the words of b hold transposes.
+//
+//   | sums[0] sums[1] |  +=  | a0 a2 |  | b0 |      or, at half the cost,      | a0 |  | b0 |
+//   | sums[2] sums[3] |      | a1 a3 |  | b1 |                                 | a1 |
+#define DEFINE_MULTIPLY_ADD(Type, suffix)                                                       \
+  inline void multiply_add(Type, float (&sums)[4], unsigned a0, unsigned a1, unsigned a2,       \
+                           unsigned a3, unsigned b0, unsigned b1) {                             \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." suffix "." suffix ".f32 "                      \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                       \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                            \
+        : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));                                \
+  }                                                                                             \
+  inline void multiply_add(Type, float (&sums)[4], unsigned a0, unsigned a1, unsigned b0) {     \
+    asm("mma.sync.aligned.m16n8k8.row.col.f32." suffix "." suffix ".f32 "                       \
+        "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"                                   \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                            \
+        : "r"(a0), "r"(a1), "r"(b0));                                                           \
+  }
+
+DEFINE_MULTIPLY_ADD(Half, "f16")
+DEFINE_MULTIPLY_ADD(BFloat16, "bf16")

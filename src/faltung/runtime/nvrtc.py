@@ -1,0 +1,97 @@
+"""CUDA C++ to machine code, at run time. Needs no GPU and no CUDA installation."""
+
+import enum
+import functools
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from faltung.runtime import cache
+
+INCLUDE = Path(__file__).parent / "include"
+_TYPE_NAMES = {
+    torch.float32: "float",
+    torch.float16: "Half",
+    torch.bfloat16: "BFloat16",
+    torch.int32: "int",
+    torch.int64: "long long",
+    torch.uint32: "unsigned",
+    torch.uint64: "unsigned long long",
+}
+
+
+class Program(NamedTuple):
+    """A `.cu` file, which holds one kernel of the same name, and what to specialise it on."""
+
+    path: Path
+    declarations: str
+
+    @classmethod
+    def of(cls, path: Path, **constants: object) -> "Program":
+        """Make `constants` known to the file: dtypes as types, named tuples as structs."""
+        return cls(path, "\n".join(_declare(*constant) for constant in constants.items()))
+
+    @property
+    def name(self) -> str:
+        return self.path.stem
+
+    @property
+    def source(self) -> str:
+        return f'#include <scalar.cuh>\n{self.declarations}\n#include "{self.path.name}"\n'
+
+
+def _declare(name: str, value: Any) -> str:
+    if isinstance(value, torch.dtype):
+        return f"using {name} = {_TYPE_NAMES[value]};"
+    if isinstance(value, enum.Enum):
+        kind = type(value)
+        members = ", ".join(member.name.lower() for member in kind)
+        chosen = f"constexpr auto {name} = {kind.__name__}::{value.name.lower()};"
+        return f"enum class {kind.__name__} {{ {members} }};\n{chosen}"
+    if isinstance(value, int):
+        return f"constexpr auto {name} = {str(value).lower()};"
+    fields = " ".join(f"static {_declare(*field)}" for field in value._asdict().items())
+    return f"struct {name} {{ {fields} }};"
+
+
+@functools.cache
+def version() -> tuple[int, int] | None:
+    """NVRTC's version, or None if it is not installed."""
+    try:
+        from cuda.bindings import nvrtc
+
+        _, major, minor = nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError):
+        return None
+    return major, minor
+
+
+def machine_code(program: Program, architecture: str) -> bytes:
+    """The cubin of `program` for an architecture such as "sm_90", from the disk cache if there."""
+    key = (program.source, architecture, version(), cache.fingerprint("**/*.cu", "**/*.cuh"))
+    return cache.fetch(program.name, key, lambda: _compile(program, architecture))
+
+
+def _compile(program: Program, architecture: str) -> bytes:
+    from cuda.bindings import nvrtc
+
+    options = [
+        f"--gpu-architecture={architecture}",
+        "--std=c++17",
+        "--device-as-default-execution-space",
+        f"--include-path={INCLUDE}",
+        f"--include-path={program.path.parent}",
+    ]
+    _, handle = nvrtc.nvrtcCreateProgram(program.source.encode(), b"program.cu", 0, [], [])
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), [o.encode() for o in options])
+        if status:
+            log = bytes(nvrtc.nvrtcGetProgramLogSize(handle)[1])
+            nvrtc.nvrtcGetProgramLog(handle, log)
+            raise RuntimeError(f"{program.name} did not compile:\n{log.decode()}\n{program.source}")
+        cubin = bytes(nvrtc.nvrtcGetCUBINSize(handle)[1])
+        nvrtc.nvrtcGetCUBIN(handle, cubin)
+        return cubin
+    finally:
+        nvrtc.nvrtcDestroyProgram(handle)

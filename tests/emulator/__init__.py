@@ -1,0 +1,66 @@
+"""Runs the real CUDA kernels on the CPU, compiled as host C++ against include/ptx.cuh."""
+
+import contextlib
+import ctypes
+import functools
+import subprocess
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+from faltung.conv import depthwise, plans
+from faltung.conv.gpu import depthwise as gpu_backend
+from faltung.runtime import cuda, nvrtc, words
+
+ENTRY = """
+extern "C" void emulate(unsigned blocks, unsigned threads, const void* pointers, const void* job) {{
+  emulator::launch({kernel}, blocks, threads, pointers, job);
+}}
+"""
+# With so few multiprocessors, small tensors already make threads walk over several tiles.
+GPU = cuda.Gpu("sm_90", multiprocessors=1)
+
+
+@functools.cache
+def build(program):
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "kernel.so")
+        includes = [Path(__file__).parent / "include", nvrtc.INCLUDE, program.path.parent]
+        command = ["g++", "-std=c++20", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing"]
+        # A misaligned pack or an index outside an array ends the process, as it might on a GPU.
+        command += ["-fsanitize=alignment,bounds", "-fno-sanitize-recover=all", "-fno-gnu-unique"]
+        command += [*(f"-I{path}" for path in includes), "-o", library, "-xc++", "-"]
+        source = program.source + ENTRY.format(kernel=program.name)
+        subprocess.run(command, input=source, text=True, check=True)
+        return ctypes.CDLL(str(library))
+
+
+class Launch:
+    """Stands in for `faltung.runtime.cuda.Launch`."""
+
+    def __init__(self, program, device, blocks, threads, job):
+        self.program, self.grid, self.job = program, (blocks, threads), list(words.flatten(job))
+
+    def __call__(self, *pointers):
+        arrays = [(ctypes.c_int64 * len(values))(*values) for values in (pointers, self.job)]
+        build(self.program).emulate(*self.grid, *arrays)
+
+
+@contextlib.contextmanager
+def emulating(launch=Launch):
+    """Within this block, CPU tensors go to the GPU's kernels."""
+    with (
+        mock.patch.object(depthwise, "_backend", lambda device: gpu_backend),
+        mock.patch.dict(depthwise._DTYPES, cpu=depthwise._DTYPES["cuda"]),
+        mock.patch.multiple(cuda, Launch=launch, describe=lambda device: GPU),
+    ):
+        forget_plans()
+        try:
+            yield
+        finally:
+            forget_plans()
+
+
+def forget_plans():
+    plans._plans.clear()
+    depthwise._prepare_part.cache_clear()

@@ -1,0 +1,170 @@
+// Stands in for faltung's ptx.cuh and for CUDA itself, so that a kernel compiles as host C++.
+//
+// Each thread of a block is a coroutine that runs until it meets a barrier. That is the order in
+// which a missing barrier does the most harm. Blocks run one after another.
+#pragma once
+
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <vector>
+
+#define UNROLL
+#define ROLLED
+#define __global__
+#define __launch_bounds__(...)
+#define __shared__ static
+
+using std::min;
+
+namespace emulator {
+
+struct Barrier { unsigned waiting, generation; };
+struct Thread { ucontext_t context; bool done; };
+
+constexpr int kMostWarps = 32;
+constexpr int kStackBytes = 64 * 1024;
+static ucontext_t scheduler;
+static std::vector<Thread> threads;
+static Barrier block_barrier, warp_barriers[kMostWarps];
+static void (*run_thread)();
+
+}  // namespace emulator
+
+static struct { unsigned x; } threadIdx, blockIdx;
+
+namespace emulator {
+
+inline void wait_at(Barrier& barrier, unsigned expected) {
+  const unsigned generation = barrier.generation;
+  if (++barrier.waiting == expected) barrier = {0, generation + 1};
+  while (barrier.generation == generation) swapcontext(&threads[threadIdx.x].context, &scheduler);
+}
+
+inline void run_block(std::vector<char>& stacks) {
+  for (unsigned i = 0; i < threads.size(); ++i) {
+    ucontext_t& context = threads[i].context;
+    getcontext(&context);
+    context.uc_stack = {.ss_sp = &stacks[i * kStackBytes], .ss_size = kStackBytes};
+    context.uc_link = &scheduler;
+    makecontext(&context, [] { run_thread(), threads[threadIdx.x].done = true; }, 0);
+    threads[i].done = false;
+  }
+  while (std::any_of(threads.begin(), threads.end(), [](auto& thread) { return !thread.done; })) {
+    for (threadIdx.x = 0; threadIdx.x < threads.size(); ++threadIdx.x)
+      if (!threads[threadIdx.x].done) swapcontext(&scheduler, &threads[threadIdx.x].context);
+  }
+}
+
+template <class Pointers, class Job>
+void launch(void (*kernel)(Pointers, Job), unsigned blocks, unsigned block_size,
+            const void* pointers, const void* job) {
+  static struct { decltype(kernel) function; Pointers pointers; Job job; } call;
+  call = {kernel, *static_cast<const Pointers*>(pointers), *static_cast<const Job*>(job)};
+  run_thread = [] { call.function(call.pointers, call.job); };
+  threads.resize(block_size);
+  std::vector<char> stacks(block_size * kStackBytes);
+  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) run_block(stacks);
+}
+
+}  // namespace emulator
+
+inline void __syncthreads() { emulator::wait_at(emulator::block_barrier, emulator::threads.size()); }
+inline void __syncwarp() { emulator::wait_at(emulator::warp_barriers[threadIdx.x / 32], 32); }
+inline float __fdividef(float a, float b) { return a / b; }
+inline void forget_memory() {}
+template <class Value> Value* settled(Value* address) { return address; }
+
+template <int bytes>
+void copy_async(void* shared, const void* global, bool wanted) {
+  struct alignas(bytes) Bytes { char values[bytes]; };
+  *static_cast<Bytes*>(shared) = wanted ? *static_cast<const Bytes*>(global) : Bytes();
+}
+
+inline void wait_for_async_copies() {}
+
+// ---- 16-bit floats -------------------------------------------------------------------------------
+
+struct Half { unsigned short bits; };
+struct BFloat16 { unsigned short bits; };
+
+inline float widen(Half, unsigned word, int half) {
+  return __builtin_bit_cast(_Float16, (unsigned short)(word >> 16 * half));
+}
+
+inline float widen(BFloat16, unsigned word, int half) {
+  return __builtin_bit_cast(float, word >> 16 * half << 16);
+}
+
+inline unsigned rounded(Half, float value) {
+  return __builtin_bit_cast(unsigned short, (_Float16)value);
+}
+
+inline unsigned rounded(BFloat16, float value) {
+  const unsigned bits = __builtin_bit_cast(unsigned, value);
+  return std::isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+template <class Scalar>
+unsigned narrow(Scalar type, float low, float high) {
+  return rounded(type, low) | rounded(type, high) << 16;
+}
+
+// ---- Warp-wide matrix instructions, as the PTX manual lays them out ------------------------------
+
+namespace emulator {
+
+// Returns every lane's `value`. Two buffers take turns, so one barrier for each exchange is enough.
+template <class Value>
+const Value* exchange(const Value& value) {
+  static Value buffers[kMostWarps][2][32];
+  const unsigned warp = threadIdx.x / 32;
+  Value* buffer = buffers[warp][warp_barriers[warp].generation % 2];
+  buffer[threadIdx.x % 32] = value;
+  __syncwarp();
+  return buffer;
+}
+
+inline void load_matrices(unsigned (&words)[4], const void* address, bool transposed) {
+  struct alignas(16) Row { unsigned short values[8]; };
+  const Row* rows = exchange(*static_cast<const Row*>(address));
+  const int row = threadIdx.x % 32 / 4, col = threadIdx.x % 4 * 2;
+  for (int i = 0; i < 4; ++i) {
+    const auto at = [&](int col) -> unsigned {
+      return transposed ? rows[8 * i + col].values[row] : rows[8 * i + row].values[col];
+    };
+    words[i] = at(col) | at(col + 1) << 16;
+  }
+}
+
+}  // namespace emulator
+
+inline void load_matrices(unsigned (&words)[4], const void* row) {
+  emulator::load_matrices(words, row, false);
+}
+
+inline void load_transposed_matrices(unsigned (&words)[4], const void* row) {
+  emulator::load_matrices(words, row, true);
+}
+
+template <class Scalar>
+void multiply_add(Scalar type, float (&sums)[4], unsigned a0, unsigned a1, unsigned b0) {
+  struct Share { float a[2][2], b[2]; };
+  const Share* shares = emulator::exchange(Share{
+      {{widen(type, a0, 0), widen(type, a0, 1)}, {widen(type, a1, 0), widen(type, a1, 1)}},
+      {widen(type, b0, 0), widen(type, b0, 1)}});
+  const int row = threadIdx.x % 32 / 4, col = threadIdx.x % 4 * 2;
+  for (int i = 0; i < 4; ++i) {
+    for (int k = 0; k < 8; ++k)
+      sums[i] += shares[4 * row + k / 2].a[i / 2][k % 2] * shares[4 * (col + i % 2) + k / 2].b[k % 2];
+  }
+}
+
+template <class Scalar>
+void multiply_add(Scalar type, float (&sums)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3,
+                  unsigned b0, unsigned b1) {
+  multiply_add(type, sums, a0, a1, b0);
+  multiply_add(type, sums, a2, a3, b1);
+}
