@@ -7,7 +7,7 @@ from torch import Tensor
 
 from faltung.conv import epilogue
 from faltung.conv.epilogue import Activation
-from faltung.conv.layout import Operand
+from faltung.conv.layout import Operand, in_format
 from faltung.conv.problem import Pass, Step
 
 RunStep = Callable[[Step, Tensor, Tensor, None, None], Tensor]
@@ -52,7 +52,9 @@ def backward(ctx: Any, gradient: Tensor, run: RunStep) -> Gradients:
     if result is not None:
         gradient = epilogue.gradient_before(step.activation, gradient, result)
     if gradient.stride() != ctx.result_strides:
-        gradient = _in_format_of(gradient, Operand.of(gradient)._replace(strides=ctx.result_strides))
+        # One copy here saves one in each pass, and gives the input's gradient the input's format.
+        layout = Operand.of(gradient)._replace(strides=ctx.result_strides)
+        gradient = in_format(gradient, layout.is_channels_last)
     operands = (first, second, gradient)
     first_gradient, second_gradient = (
         run(Step(pass_, step.geometry, step.algorithm), operands[left], operands[right], None, None)
@@ -67,10 +69,3 @@ def backward(ctx: Any, gradient: Tensor, run: RunStep) -> Gradients:
         gradient.sum((0, *range(2, gradient.dim()))) if needs_bias else None,
         gradient.sum_to_size(ctx.residual_shape) if needs_residual else None,
     )
-
-
-def _in_format_of(gradient: Tensor, result: Operand) -> Tensor:
-    """One copy here saves one in each pass, and gives the input's gradient the input's format."""
-    if result.is_channels_last:
-        return gradient.movedim(1, -1).contiguous().movedim(-1, 1)
-    return gradient.contiguous()

@@ -56,3 +56,10 @@ class Operand(NamedTuple):
 
     def empty(self) -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+
+def in_format(tensor: Tensor, channels_last: bool) -> Tensor:
+    """The tensor if it is dense in that format, or else a copy. 1D maps can be channels last too."""
+    if channels_last:
+        return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+    return tensor.contiguous()

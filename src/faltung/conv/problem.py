@@ -80,6 +80,12 @@ class Geometry(NamedTuple):
         return (self.input_shape[0], self.weight_shape[0], *size)
 
     @property
+    def unread(self) -> Shape:
+        """How much of the padded input lies past the last window: a transpose's `output_padding`."""
+        axes = zip(self.padded_size, self.reach, self.stride, strict=True)
+        return tuple((padded - reach) % stride for padded, reach, stride in axes)
+
+    @property
     def multiply_adds(self) -> int:
         return math.prod(self.output_shape) * math.prod(self.weight_shape[1:])
 

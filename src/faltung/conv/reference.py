@@ -33,6 +33,13 @@ def error(result: Tensor, expected: Tensor) -> float:
     return float(difference / expected.norm()) if difference else 0.0
 
 
+def error_limit(pass_: Pass, dtype: torch.dtype) -> float:
+    """The most `error` that faltung's kernels may have."""
+    if dtype == torch.float32:
+        return 1e-5 if pass_ == Pass.WEIGHT_GRADIENT else 2e-6
+    return {torch.float64: 1e-13, torch.float16: 1e-3, torch.bfloat16: 5e-3}[dtype]
+
+
 def _forward(geometry: Geometry, input: Tensor, weight: Tensor) -> Tensor:
     output = input.new_zeros(geometry.output_shape)
     for tap, window in _windows(geometry, _padded(geometry, input)):

@@ -12,6 +12,11 @@ from faltung.errors import ArgumentError
 ALGORITHMS = {"depthwise": depthwise}
 _NAMES = ("auto", *ALGORITHMS, "torch")
 DISABLING_VARIABLE = "FALTUNG_DISABLE"
+_TURNED_OFF = f"is turned off by {DISABLING_VARIABLE}"
+
+
+def is_disabled() -> bool:
+    return os.environ.get(DISABLING_VARIABLE, "") not in ("", "0")
 
 
 def choose(problem: Problem, algorithm: str, ask_machine: bool = True) -> tuple[str, dict[str, str]]:
@@ -24,8 +29,7 @@ def choose(problem: Problem, algorithm: str, ask_machine: bool = True) -> tuple[
     for name, module in ALGORITHMS.items():
         reason = module.declines(problem)
         if reason is None and algorithm == "auto":
-            is_off = os.environ.get(DISABLING_VARIABLE, "") not in ("", "0")
-            reason = f"is turned off by {DISABLING_VARIABLE}" if is_off else module.loses(problem)
+            reason = _TURNED_OFF if is_disabled() else module.loses(problem)
         elif reason is None and algorithm != name:
             reason = "was not asked for"
         if reason is None and ask_machine:

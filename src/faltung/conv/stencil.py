@@ -85,6 +85,10 @@ class Stencil(NamedTuple):
     activation: Activation = Activation.IDENTITY
 
     @property
+    def axes(self) -> tuple[Axis, Axis, Axis]:
+        return self.planes, self.rows, self.cols
+
+    @property
     def filters(self) -> int:
         return self.target.view.channels * self.fan_in
 

@@ -46,10 +46,8 @@ def _forward(geometry: Geometry) -> Run:
 def _input_gradient(geometry: Geometry) -> Run:
     convolve = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[geometry.dims - 1]
     direct = _pads_itself(geometry)
-    axes = zip(geometry.padded_size, geometry.reach, geometry.stride, strict=True)
-    unread = tuple((padded - reach) % stride for padded, reach, stride in axes)
     cropped = geometry.before if direct else 0
-    options = (geometry.stride, cropped, unread, geometry.groups, geometry.dilation)
+    options = (geometry.stride, cropped, geometry.unread, geometry.groups, geometry.dilation)
 
     def run(output: Tensor, weight: Tensor, bias: Tensor | None, _: Tensor | None) -> Tensor:
         if direct:

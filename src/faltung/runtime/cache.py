@@ -4,9 +4,10 @@ import contextlib
 import functools
 import hashlib
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
+
+from faltung.runtime import files
 
 PACKAGE = Path(__file__).parent.parent
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -40,13 +41,6 @@ def fetch(name: str, key: object, build: Callable[[], bytes]) -> bytes:
             return code
     code = build()
     with contextlib.suppress(OSError):
-        _write_atomically(path, hashlib.sha256(code).digest() + code)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        files.write_atomically(path, hashlib.sha256(code).digest() + code)
     return code
-
-
-def _write_atomically(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        draft.write_bytes(content)
-        draft.replace(path)

@@ -137,7 +137,7 @@ def _launch(
     residual = stencil.residual or Map(View(), 1)
     tiles = _tiles(stencil, kernel)
     threads = parts * kernel.blocks.threads
-    reach = max(axis.reach + abs(axis.padding) for axis in stencil[:3])
+    reach = max(axis.reach + abs(axis.padding) for axis in stencil.axes)
     largest = max(tiles, threads, stencil.filters, *source[:5], *target[:5]) + 64 * reach
     largest = max(largest, *source[-2:], *target[-2:], *residual.view[-2:])
     program = nvrtc.Program.of(

@@ -1,0 +1,168 @@
+"""The depthwise kernels. This is traced: see runtime/tracing.py."""
+
+from collections.abc import Iterator
+
+from faltung.conv.cpu import windows
+from faltung.conv.cpu.job import Form, Job, Tile
+from faltung.conv.cpu.windows import Block, Frame, Image, Ring
+from faltung.conv.cut import round_up
+from faltung.conv.problem import Border
+from faltung.runtime.simd import Accumulator, Pointer, Vector
+from faltung.runtime.tracing import Condition, Int, Integer, loop, take_thread_number, tasks, when
+
+Sums = list[list[Accumulator]]
+
+
+def depthwise_apply(job: Job, form: Form) -> None:
+    """The forward pass and the input gradient."""
+    ring = Ring(job, form, _scratch(job), form.fan_in)
+    for task in tasks(job.tasks):
+        for unit in _share(job.blocks * job.channel_blocks, task, job.tasks):
+            block = Block.numbered(job, unit // job.channel_blocks)
+            channel = unit % job.channel_blocks * form.tile.pixel
+            for plane in loop(block.plane, block.end_plane):
+                ring.fill(block, plane, channel * form.fan_in)
+                image = Image.of(job.addresses.target, job.target, block.sample, channel, plane)
+                for row in loop(block.row, block.end_row, form.tile.rows):
+                    for col in loop(block.col, block.end_col, form.tile.cols):
+                        sums = _sum_tile(ring, block, channel, plane, row, col)
+                        _store_tile(form.tile, sums, image, row, col)
+
+
+def _sum_tile(ring: Ring, block: Block, channel: Int, plane: Int, row: Int, col: Int) -> Sums:
+    job, form, tile = ring.job, ring.form, ring.form.tile
+    rows, cols = form.rows, form.cols
+    bias = _load_pixel(tile, Pointer.at(job.addresses.bias) + channel)
+    sums = [[Accumulator(bias) for _ in range(tile.vectors)] for _ in range(tile.rows)]
+    frame = ring.frame(block)
+    down = (row - block.row) * rows.stride // rows.upsampling
+    across = (col - block.col) * cols.stride
+    plane_taps = cols.taps * rows.taps
+    filters = Pointer.at(job.addresses.filters) + channel * form.fan_in * form.planes.taps * plane_taps
+
+    def add_patch(window: Pointer, column: Pointer, first_tap: Integer, taps: int) -> None:
+        top = down + first_tap * rows.dilation // rows.upsampling
+        height = ((tile.rows - 1) * rows.stride + (taps - 1) * rows.dilation) // rows.upsampling + 1
+        with when(_meets_data(form, frame.top + top, height, job.source.rows)):
+            weights: dict[int, Vector] = {}
+            for line, tap, vector, values in _slide(form, taps, window + top * ring.pitch, ring.pitch):
+                if tap not in weights:  # Loading each at its first use keeps few of them live.
+                    weights[tap] = _load_pixel(tile, column + (first_tap + tap) * tile.pixel)
+                sums[line][vector].add_product(weights[tap], values)
+
+    for fan, tap_plane, _, window in ring.windows(plane):
+        for tap_col in loop(0, cols.taps):
+            left = across + tap_col * cols.dilation
+            column = (fan * form.planes.taps + tap_plane) * plane_taps + tap_col * rows.taps
+            places = (window + left * tile.pixel, filters + column * tile.pixel)
+            width, limit = tile.cols * cols.stride, job.source.cols * cols.upsampling
+            with when(_meets_data(form, frame.left + left, width, limit)):
+                rest = rows.taps % tile.patch
+                for tap_row in loop(0, rows.taps - rest, tile.patch):
+                    add_patch(*places, tap_row, tile.patch)
+                if rest:
+                    add_patch(*places, rows.taps - rest, rest)
+    return sums
+
+
+def _store_tile(tile: Tile, sums: Sums, image: Image, top: Int, left: Int) -> None:
+    view = image.view
+    for down, line in enumerate(sums):
+        for vector, accumulator in enumerate(line):
+            row, col = top + down, left + vector * tile.vector_cols
+            with when((row < view.rows) & (col < view.cols)):
+                count = image.channels_left if tile.channels_last else view.cols - col
+                place = image.start + (row * view.row_stride + col * view.col_stride)
+                place.store_first(accumulator.value, count)
+
+
+def depthwise_weights(job: Job, form: Form) -> None:
+    """The weight gradient. A task sums one part of the blocks, for one channel block."""
+    tile = form.tile
+    ring = Ring(job, form, _scratch(job), fans=1)
+    plane_size = form.cols.taps * round_up(form.rows.taps, tile.patch) * tile.pixel
+    for task in tasks(job.tasks):
+        filter = task % job.channel_blocks * tile.pixel
+        channel = filter // form.fan_in
+        for number in _share(job.blocks, task // job.channel_blocks, job.tasks // job.channel_blocks):
+            block = Block.numbered(job, number)
+            for plane in loop(block.plane, block.end_plane):
+                ring.fill(block, plane, filter)
+                image = Image.of(job.addresses.target, job.target, block.sample, channel, plane)
+                frame = Frame(block.row, block.col, job.block.rows, job.block.cols)
+                windows.copy(tile, image, frame, ring.end)
+                for _, tap_plane, _, window in ring.windows(plane):
+                    offset = (task * form.planes.taps + tap_plane) * plane_size
+                    _correlate(ring, block, window, Pointer.at(job.addresses.filters) + offset)
+
+
+def _correlate(ring: Ring, block: Block, window: Pointer, totals: Pointer) -> None:
+    """Adds to `totals` the gradient of one filter plane. The block's gradients follow the ring."""
+    form, tile = ring.form, ring.form.tile
+    rows, cols = form.rows, form.cols
+    gradient_pitch = ring.job.block.cols * tile.pixel
+    for tap_col in loop(0, cols.taps):
+        for tap_row in loop(0, rows.taps, tile.patch):
+            sums = [[Accumulator(Vector.zeros()) for _ in range(tile.vectors)] for _ in range(tile.patch)]
+            for row in loop(0, block.end_row - block.row, tile.rows):
+                top = row * rows.stride + tap_row * rows.dilation
+                for col in loop(0, block.end_col - block.col, tile.cols):
+                    left = col * cols.stride + tap_col * cols.dilation
+                    source = window + (top * ring.pitch + left * tile.pixel)
+                    corner = ring.end + (row * gradient_pitch + col * tile.pixel)
+                    gradients: dict[tuple[int, int], Vector] = {}
+                    for line, tap, vector, values in _slide(form, tile.patch, source, ring.pitch):
+                        if (line, vector) not in gradients:
+                            place = corner + (line * gradient_pitch + vector * tile.lanes)
+                            gradients[line, vector] = place.load()
+                        sums[tap][vector].add_product(gradients[line, vector], values)
+            column = tap_col * round_up(rows.taps, tile.patch) + tap_row
+            for tap, (first, *others) in enumerate(sums):
+                total = sum((other.value for other in others), first.value)
+                _add_to_pixel(tile, totals + (column + tap) * tile.pixel, total)
+
+
+def _slide(
+    form: Form, taps: int, window: Pointer, pitch: Integer
+) -> Iterator[tuple[int, int, int, Vector]]:
+    """Loads each vector of a window once, and yields (row, tap, vector, values) for all its uses."""
+    axis, tile = form.rows, form.tile
+    uses: dict[int, list[tuple[int, int]]] = {}
+    for row in range(tile.rows):
+        for tap in range(taps):
+            position = row * axis.stride + tap * axis.dilation - axis.padding
+            if position % axis.upsampling == 0:
+                uses.setdefault(position // axis.upsampling, []).append((row, tap))
+    for window_row, pairs in sorted(uses.items()):
+        line = window + window_row * pitch
+        for vector in range(tile.vectors):
+            start = line + vector * tile.lanes * form.cols.stride
+            values = start.load(1 if tile.channels_last else form.cols.stride)
+            for row, tap in pairs:
+                yield row, tap, vector, values
+
+
+def _meets_data(form: Form, start: Int, length: int, size: int) -> Condition:
+    """False if a stretch lies wholly in zero padding, so that its work can be skipped."""
+    return form.border != Border.ZEROS or (start > -length) & (start < size)
+
+
+def _load_pixel(tile: Tile, place: Pointer) -> Vector:
+    """A weight or bias for each lane."""
+    return place.load() if tile.channels_last else place.load_one()
+
+
+def _add_to_pixel(tile: Tile, place: Pointer, values: Vector) -> None:
+    if tile.channels_last:
+        place.store(place.load() + values)
+    else:
+        place.store_one(place.load_one() + values.total())
+
+
+def _scratch(job: Job) -> Pointer:
+    return Pointer.at(job.addresses.scratch) + take_thread_number() * job.scratch_per_thread
+
+
+def _share(total: int, part: Int, parts: int) -> Iterator[Int]:
+    """A loop over one of `parts` even shares of the numbers below `total`."""
+    return loop(total * part // parts, total * (part + 1) // parts)

@@ -1,0 +1,157 @@
+"""Copying the source under a block to a thread's scratch. This is traced: see runtime/tracing.py.
+
+A window has its borders filled in, so the arithmetic needs no masks or tests. A 3D filter keeps a
+ring of windows, and copies each plane once.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from faltung.conv.cpu.job import Form, Job, Tile
+from faltung.conv.problem import Border
+from faltung.conv.stencil import View
+from faltung.runtime.simd import Pointer, Vector
+from faltung.runtime.tracing import Int, Integer, either, loop, maximum, minimum, select, when
+
+
+class Block(NamedTuple):
+    """The targets that a thread is working on. Each `end_` is one past the last."""
+
+    sample: Int
+    plane: Int
+    row: Int
+    col: Int
+    end_plane: Int
+    end_row: Int
+    end_col: Int
+
+    @classmethod
+    def numbered(cls, job: Job, number: Int) -> "Block":
+        line = number // job.grid.cols
+        sheet = line // job.grid.rows
+        places = (sheet % job.grid.planes, line % job.grid.rows, number % job.grid.cols)
+        corner = [place * size for place, size in zip(places, job.block, strict=True)]
+        axes = zip(corner, job.block, job.target[2:5], strict=True)
+        ends = [minimum(start + size, limit) for start, size, limit in axes]
+        return cls._make((sheet // job.grid.planes, *corner, *ends))
+
+
+class Image(NamedTuple):
+    """One plane of a tensor, from some channel onward."""
+
+    start: Pointer
+    view: View
+    channels_left: Integer
+
+    @classmethod
+    def of(cls, address: int, view: View, sample: Int, channel: Int, plane: Int) -> "Image":
+        offset = sample * view.sample_stride + channel * view.channel_stride
+        start = Pointer.at(address) + (offset + plane * view.plane_stride)
+        return cls(start, view, view.channels - channel)
+
+
+class Frame(NamedTuple):
+    """A rectangle of an image, which may overhang it. Columns count after upsampling."""
+
+    top: Integer
+    left: Integer
+    rows: Integer
+    cols: Integer
+    border: Border = Border.ZEROS
+    upsampling: int = 1
+
+
+class Ring:
+    """The windows that one target plane of a block reads: one for each fan and plane tap."""
+
+    def __init__(self, job: Job, form: Form, scratch: Pointer, fans: int) -> None:
+        self.job, self.form, self.scratch, self.fans = job, form, scratch, fans
+        self.pitch = job.window_cols * form.tile.pixel
+        # A row's last vector may spill into the next row, and the last row's into this gap.
+        self.size = job.window_rows * self.pitch + form.tile.lanes
+        self.end = scratch + fans * form.planes.taps * self.size
+
+    def frame(self, block: Block) -> Frame:
+        job, rows, cols = self.job, self.form.rows, self.form.cols
+        top = block.row * rows.stride // rows.upsampling - job.padding.rows // rows.upsampling
+        left = block.col * cols.stride - job.padding.cols
+        return Frame(top, left, job.window_rows, job.window_cols, self.form.border, cols.upsampling)
+
+    def fill(self, block: Block, plane: Int, filter: Int) -> None:
+        """Copies the windows that a target plane needs, and that the one before it did not."""
+        job, axis = self.job, self.form.planes
+        kept = max(axis.taps - axis.stride, 0) if axis.dilation == 1 else 0
+        for fan, _, source_plane, window in self.windows(plane, select(plane > block.plane, kept, 0)):
+            channel = (filter + fan) // self.form.fan_out
+            image = Image.of(job.addresses.source, job.source, block.sample, channel, source_plane)
+            copy(self.form.tile, image, self.frame(block), window)
+
+    def windows(self, plane: Int, first_tap: Integer = 0) -> Iterator[tuple[Int, Int, Int, Pointer]]:
+        """A loop over (fan, plane tap, source plane, its window) that skips planes of zeros."""
+        axis = self.form.planes
+        for fan in loop(0, self.fans):
+            for tap in loop(first_tap, axis.taps):
+                position = plane * axis.stride + tap * axis.dilation
+                upsampled = position - self.job.padding.planes
+                shown = resolve(upsampled // axis.upsampling, self.job.source.planes, self.form.border)
+                slot = fan * axis.taps + position // axis.dilation % axis.taps
+                with when((shown >= 0) & (upsampled % axis.upsampling).equals(0)):
+                    yield fan, tap, shown, self.scratch + slot * self.size
+
+
+def resolve(position: Int, size: int, border: Border) -> Int:
+    """The element that a padded position shows; negative for a zero. As in gpu/stencil.cuh."""
+    if border == Border.ZEROS:
+        return select(position < size, position, -1)
+    if border == Border.REFLECT:
+        position = minimum(maximum(position, -position), 2 * (size - 1) - position)
+    elif border == Border.CIRCULAR:
+        position = position % size
+    return minimum(maximum(position, 0), size - 1)
+
+
+def copy(tile: Tile, image: Image, frame: Frame, window: Pointer) -> None:
+    pitch = frame.cols * tile.pixel
+    for window_row in loop(0, frame.rows):
+        line = window + window_row * pitch
+        row = resolve(window_row + frame.top, image.view.rows, frame.border)
+        with either(row >= 0) as (has_data, is_blank):
+            with has_data:
+                _copy_row(tile, image._replace(start=image.start + row * image.view.row_stride), frame, line)
+            with is_blank:
+                _clear(tile, line, 0, pitch)
+
+
+def _copy_row(tile: Tile, row: Image, frame: Frame, line: Pointer) -> None:
+    left, right = frame.left, frame.left + frame.cols
+    first = maximum(-(-left // frame.upsampling), 0)
+    end = minimum(-(-right // frame.upsampling), row.view.cols)
+
+    def copy_pixel(source_col: Int, col: Int) -> None:
+        source, target = row.start + source_col * row.view.col_stride, line + (col - left) * tile.pixel
+        if tile.channels_last:
+            target.store(source.load_first(row.channels_left))
+        else:
+            target.store_one(source.load_one())
+
+    if frame.upsampling > 1:
+        _clear(tile, line, 0, frame.cols * tile.pixel)
+        for col in loop(first, end):
+            copy_pixel(col, col * frame.upsampling)
+        return
+    _clear(tile, line, 0, minimum(-left, frame.cols) * tile.pixel)
+    for col in loop(first, end, tile.vector_cols):
+        if tile.channels_last:
+            copy_pixel(col, col)
+        else:
+            (line + (col - left)).store((row.start + col).load_first(end - col))
+    _clear(tile, line, maximum(end - left, 0) * tile.pixel, frame.cols * tile.pixel)
+    if frame.border != Border.ZEROS:
+        for margin in ((left, minimum(right, 0)), (maximum(left, row.view.cols), right)):
+            for col in loop(*margin):
+                copy_pixel(resolve(col, row.view.cols, frame.border), col)
+
+
+def _clear(tile: Tile, line: Pointer, start: Integer, end: Integer) -> None:
+    for index in loop(start, end, tile.lanes):
+        (line + index).store(Vector.zeros())

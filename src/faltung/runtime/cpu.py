@@ -1,0 +1,125 @@
+"""Compiling traced kernels to object code, loading that, and running it on torch's threads.
+
+A kernel takes a job: a named tuple of integers, and of more such tuples. Every thread gets the same
+job, and takes its share of the work through `tracing.tasks`.
+"""
+
+import array
+import ctypes
+import functools
+import platform
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import llvmlite
+import llvmlite.binding as llvm
+import torch
+
+from faltung.runtime import cache, tracing, words
+
+_ENTRY = "faltung_kernel"
+_llvm_lock = threading.Lock()
+
+
+class Processor(NamedTuple):
+    """An instruction set, and what tile rules need to know about it."""
+
+    name: str
+    lanes: int  # float32 values in a vector register
+    registers: int
+    llvm_name: str
+    register_class: str
+
+
+AVX512 = Processor("AVX-512", 16, 32, "x86-64-v4", "v")
+AVX2 = Processor("AVX2", 8, 16, "x86-64-v3", "x")
+NEON = Processor("NEON", 4, 32, "generic", "w")
+BASELINE = Processor("128-bit vectors", 4, 16, "", "")
+
+
+@functools.cache
+def processor() -> Processor:
+    """The instruction set that torch uses here, so ATEN_CPU_CAPABILITY holds both to one."""
+    if platform.machine().lower() in ("arm64", "aarch64"):
+        return NEON
+    return {"AVX512": AVX512, "AVX2": AVX2}.get(torch.backends.cpu.get_cpu_capability(), BASELINE)
+
+
+def pack(fields: tuple[Any, ...]) -> "array.array[int]":
+    """A run of a job's fields, as a kernel reads them."""
+    return array.array("q", words.flatten(fields))
+
+
+class Kernel:
+    """The machine code of `function(job, specialisation)`, loaded."""
+
+    def __init__(self, function: Callable[[Any, Any], None], job: type, specialisation: Any) -> None:
+        triple = llvm.get_process_triple()
+        sources = cache.fingerprint("runtime/*.py", "*/cpu/*.py", "conv/stencil.py")
+        key = (function.__module__, specialisation, processor(), triple, llvmlite.__version__, sources)
+        with _llvm_lock:
+            code = cache.fetch(
+                function.__name__, key, lambda: object_code(function, job, specialisation, triple)
+            )
+            module = llvm.parse_assembly("", llvm.create_context())
+            self._engine = llvm.create_mcjit_compiler(module, _target_machine(triple))
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            self._engine.finalize_object()
+            self._address = self._engine.get_function_address(_ENTRY)
+        self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._address)
+
+    def __call__(self, job: "array.array[int]", threads: int) -> None:
+        counted = array.array("q", [0] * tracing.COUNTERS) + job
+        address = counted.buffer_info()[0]
+        if threads == 1:
+            self._function(address)
+        elif parallel := _torch_thread_pool():
+            parallel(self._address, address, threads, 0)
+        else:
+            with ThreadPoolExecutor(threads) as pool:
+                list(pool.map(self._function, [address] * threads))
+
+
+def object_code(
+    function: Callable[[Any, Any], None], job: type, specialisation: Any, triple: str
+) -> bytes:
+    lanes, register_class = processor().lanes, processor().register_class
+    source = tracing.record(
+        lambda traced: function(traced, specialisation), job, _ENTRY, lanes, register_class
+    )
+    module = llvm.parse_assembly(source, llvm.create_context())
+    machine = _target_machine(triple)
+    module.triple, module.data_layout = triple, str(machine.target_data)
+    module.verify()
+    # A kernel is unrolled and vectorised already. LLVM's full pipeline would only take longer.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_new_gvn_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return bytes(machine.emit_object(module))
+
+
+def _target_machine(triple: str) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
+    target = llvm.Target.from_triple(triple)
+    return target.create_target_machine(cpu=processor().llvm_name, opt=2, jit=True)
+
+
+@functools.cache
+def _torch_thread_pool() -> Any:
+    """`GOMP_parallel` of the OpenMP library that torch has loaded, if it has.
+
+    A second pool would fight torch's, whose threads spin between operations.
+    """
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if parallel is not None:
+        parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+        parallel.restype = None
+    return parallel

@@ -1,0 +1,141 @@
+"""Vectors of float32 for traced kernels, as wide as the processor's registers."""
+
+from llvmlite import ir
+
+from faltung.runtime.tracing import Integer, Value, current, either, word
+
+_FLOAT, _INT32 = ir.FloatType(), ir.IntType(32)
+_ALIGNMENT = 4
+
+
+class Vector(Value):
+    @classmethod
+    def zeros(cls) -> "Vector":
+        return cls(_vector_type()(None))
+
+    def __add__(self, other: "Vector") -> "Vector":
+        return Vector(current().builder.fadd(self.llvm, other.llvm))
+
+    def total(self) -> "Vector":
+        """The sum of the lanes, in each of them."""
+        lanes, sums = current().lanes, self
+        for step in range(lanes.bit_length() - 1):
+            sums += Vector(_shuffle(sums.llvm, [lane ^ 1 << step for lane in range(lanes)]))
+        return sums
+
+
+class Accumulator:
+    """A vector that keeps its value across run-time loops and tests. It lives in a register."""
+
+    def __init__(self, start: Vector) -> None:
+        builder = current().builder
+        block = builder.block
+        builder.position_at_start(builder.function.entry_basic_block)
+        self._slot = builder.alloca(start.llvm.type)
+        builder.position_at_end(block)
+        builder.store(start.llvm, self._slot)
+
+    @property
+    def value(self) -> Vector:
+        return Vector(current().builder.load(self._slot))
+
+    def add_product(self, left: Vector, right: Vector) -> None:
+        builder, _, register_class = current()
+        sums = _intrinsic("fmuladd.{}", _vector_type(), left.llvm, right.llvm, self.value.llvm)
+        if register_class:
+            # An empty instruction pins the order. Left alone, LLVM finishes one sum before it
+            # starts the next, which keeps every operand live, spills, and costs 3x under AVX2.
+            signature = ir.FunctionType(sums.type, [sums.type])
+            sums = builder.asm(signature, "", f"={register_class},0", [sums], side_effect=True)
+        builder.store(sums, self._slot)
+
+
+class Pointer(Value):
+    """The address of a float32. Adding to it counts in elements."""
+
+    @classmethod
+    def at(cls, address: Integer) -> "Pointer":
+        return cls(current().builder.inttoptr(word(address), _FLOAT.as_pointer()))
+
+    def __add__(self, elements: Integer) -> "Pointer":
+        return Pointer(current().builder.gep(self.llvm, [word(elements)]))
+
+    def load(self, stride: int = 1) -> Vector:
+        """Every `stride`-th element. This touches `stride` whole vectors."""
+        lanes = current().lanes
+        values = current().builder.load(self._to_vector(lanes * stride), align=_ALIGNMENT)
+        return Vector(_shuffle(values, [lane * stride for lane in range(lanes)]))
+
+    def store(self, values: Vector) -> None:
+        current().builder.store(values.llvm, self._to_vector(), align=_ALIGNMENT)
+
+    def load_one(self) -> Vector:
+        """One element, in every lane."""
+        return Vector(_splat(current().builder.load(self.llvm)))
+
+    def store_one(self, values: Vector) -> None:
+        """The first lane."""
+        builder = current().builder
+        builder.store(builder.extract_element(values.llvm, _INT32(0)), self.llvm)
+
+    def load_first(self, count: Integer) -> Vector:
+        """Up to `count` elements, then zeros. Nothing past them is touched."""
+        builder = current().builder
+        # Masks are kept for the edges: NEON has none, and those of AVX2 are slow.
+        with either(count >= current().lanes) as (whole, partial):
+            with whole:
+                loaded = [(self.load().llvm, builder.block)]
+            with partial:
+                arguments = (self._to_vector(), _INT32(_ALIGNMENT), _mask(count), Vector.zeros().llvm)
+                masked = _intrinsic("masked.load.{}.p0", _vector_type(), *arguments)
+                loaded.append((masked, builder.block))
+        values = builder.phi(_vector_type())
+        for source in loaded:
+            values.add_incoming(*source)
+        return Vector(values)
+
+    def store_first(self, values: Vector, count: Integer) -> None:
+        """Up to `count` lanes."""
+        with either(count >= current().lanes) as (whole, partial):
+            with whole:
+                self.store(values)
+            with partial:
+                arguments = (values.llvm, self._to_vector(), _INT32(_ALIGNMENT), _mask(count))
+                _intrinsic("masked.store.{}.p0", ir.VoidType(), *arguments)
+
+    def _to_vector(self, lanes: int | None = None) -> ir.Value:
+        return current().builder.bitcast(self.llvm, _vector_type(lanes).as_pointer())
+
+
+def _vector_type(lanes: int | None = None) -> ir.Type:
+    return ir.VectorType(_FLOAT, lanes or current().lanes)
+
+
+def _integers(values: list[int]) -> ir.Value:
+    return ir.VectorType(_INT32, len(values))(values)
+
+
+def _shuffle(values: ir.Value, order: list[int]) -> ir.Value:
+    if order == list(range(values.type.count)):
+        return values
+    return current().builder.shuffle_vector(values, values, _integers(order))
+
+
+def _splat(scalar: ir.Value) -> ir.Value:
+    builder, lanes, _ = current()
+    undefined = ir.VectorType(scalar.type, lanes)(ir.Undefined)
+    return _shuffle(builder.insert_element(undefined, scalar, _INT32(0)), [0] * lanes)
+
+
+def _mask(count: Integer) -> ir.Value:
+    builder, lanes, _ = current()
+    limit = _splat(builder.trunc(word(count), _INT32))
+    return builder.icmp_signed("<", _integers(list(range(lanes))), limit)
+
+
+def _intrinsic(name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+    builder, lanes, _ = current()
+    name = "llvm." + name.format(f"v{lanes}f32")
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    function = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
+    return builder.call(function, arguments)

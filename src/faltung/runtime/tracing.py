@@ -1,0 +1,185 @@
+"""Writing a CPU kernel as a Python function, which is run once to record it as LLVM code.
+
+Python's own numbers, loops and tests belong to compile time, so `range` unrolls and `if`
+specialises. `Int`, `loop` and `when` belong to run time:
+
+    for row in loop(0, job.rows):        # a loop in the kernel
+        for tap in range(3):             # three copies of the body
+            with when(row + tap < job.rows):
+                ...
+"""
+
+import contextlib
+import contextvars
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+WORD = ir.IntType(64)
+_BIT = ir.IntType(1)
+COUNTERS = 2  # words before a job, from which threads take their tasks and their numbers
+
+
+class Trace(NamedTuple):
+    """The kernel being recorded."""
+
+    builder: ir.IRBuilder
+    lanes: int
+    register_class: str  # a vector register, as a constraint of inline assembly
+
+
+_trace: contextvars.ContextVar[Trace] = contextvars.ContextVar("trace")
+current = _trace.get
+
+
+def record(
+    kernel: Callable[[Any], None], job: type, name: str, lanes: int, register_class: str
+) -> str:
+    """The LLVM source of `void name(int64* job)`. `kernel` gets a `job` whose fields are `Int`s."""
+    module = ir.Module()
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [WORD.as_pointer()]), name)
+    function.attributes.add("nounwind")
+    builder = ir.IRBuilder(function.append_basic_block())
+    token = _trace.set(Trace(builder, lanes, register_class))
+    try:
+        kernel(_read(job, (Int(builder.load(_word(index))) for index in itertools.count(COUNTERS))))
+    finally:
+        _trace.reset(token)
+    builder.ret_void()
+    return str(module)
+
+
+def take_thread_number() -> "Int":
+    """A different number for each thread that asks, from 0."""
+    return _count(1)
+
+
+def _count(counter: int) -> "Int":
+    return Int(current().builder.atomic_rmw("add", _word(counter), WORD(1), "monotonic"))
+
+
+def _word(index: int) -> ir.Value:
+    builder = current().builder
+    return builder.gep(builder.function.args[0], [WORD(index)])
+
+
+def _read(kind: type, words: Iterator["Int"]) -> Any:
+    if kind is int:
+        return next(words)
+    return kind(*(_read(field, words) for field in kind.__annotations__.values()))
+
+
+class Value:
+    """Something that is known only when the kernel runs."""
+
+    def __init__(self, llvm: ir.Value) -> None:
+        self.llvm = llvm
+
+    def __bool__(self) -> bool:
+        raise TypeError("Python cannot test a run-time value; `when` and `select` can")
+
+
+class Bool(Value):
+    def __and__(self, other: "Condition") -> "Bool":
+        return Bool(current().builder.and_(self.llvm, _bit(other)))
+
+    def __or__(self, other: "Condition") -> "Bool":
+        return Bool(current().builder.or_(self.llvm, _bit(other)))
+
+    __rand__, __ror__ = __and__, __or__
+
+
+def _arithmetic(operation: str, swapped: bool = False) -> Callable[["Int", "Integer"], "Int"]:
+    def method(left: "Int", right: "Integer") -> "Int":
+        operands = (word(right), left.llvm) if swapped else (left.llvm, word(right))
+        return Int(getattr(current().builder, operation)(*operands))
+
+    return method
+
+
+def _comparison(relation: str) -> Callable[["Int", "Integer"], Bool]:
+    return lambda left, right: Bool(current().builder.icmp_signed(relation, left.llvm, word(right)))
+
+
+class Int(Value):
+    """A 64-bit integer. Division rounds down, as Python's does, and needs a positive divisor."""
+
+    __add__ = __radd__ = _arithmetic("add")
+    __mul__ = __rmul__ = _arithmetic("mul")
+    __sub__, __rsub__ = _arithmetic("sub"), _arithmetic("sub", swapped=True)
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
+    equals = _comparison("==")
+
+    def __neg__(self) -> "Int":
+        return 0 - self
+
+    def __floordiv__(self, divisor: "Integer") -> "Int":
+        builder = current().builder
+        sign = builder.ashr(self.llvm, WORD(63))  # -1 // d is ~(0 // d), and so on downward
+        return Int(builder.xor(builder.udiv(builder.xor(self.llvm, sign), word(divisor)), sign))
+
+    def __mod__(self, divisor: "Integer") -> "Int":
+        return self - self // divisor * divisor
+
+
+Integer = Int | int
+Condition = Bool | bool
+
+
+def word(number: Integer) -> ir.Value:
+    return number.llvm if isinstance(number, Int) else WORD(number)
+
+
+def _bit(condition: Condition) -> ir.Value:
+    return condition.llvm if isinstance(condition, Bool) else _BIT(int(condition))
+
+
+def select(condition: Condition, if_true: Integer, if_false: Integer) -> Int:
+    return Int(current().builder.select(_bit(condition), word(if_true), word(if_false)))
+
+
+def minimum(left: Integer, right: Integer) -> Int:
+    return select(left < right, left, right)
+
+
+def maximum(left: Integer, right: Integer) -> Int:
+    return select(left > right, left, right)
+
+
+def when(condition: Condition) -> contextlib.AbstractContextManager[None]:
+    """`if`, at run time."""
+    block: contextlib.AbstractContextManager[None] = current().builder.if_then(_bit(condition))
+    return block
+
+
+def either(condition: Condition) -> Any:
+    """`if` and `else`, at run time: `with either(condition) as (then, otherwise)`."""
+    return current().builder.if_else(_bit(condition))
+
+
+def loop(start: Integer, stop: Integer, step: int = 1) -> Iterator[Int]:
+    """`range`, at run time. The body is recorded once, and must not `break` or `continue`."""
+    return _repeat(start, stop, lambda previous: previous + step)
+
+
+def tasks(count: Integer) -> Iterator[Int]:
+    """A loop over the numbers below `count` that no other thread has taken."""
+    return _repeat(_count(0), count, lambda _: _count(0))
+
+
+def _repeat(start: Integer, stop: Integer, advance: Callable[[Int], Int]) -> Iterator[Int]:
+    builder = current().builder
+    test, body, after = (builder.append_basic_block() for _ in range(3))
+    before = builder.block
+    builder.branch(test)
+    builder.position_at_end(test)
+    index = builder.phi(WORD)
+    index.add_incoming(word(start), before)
+    builder.cbranch(builder.icmp_signed("<", index, word(stop)), body, after)
+    builder.position_at_end(body)
+    yield Int(index)
+    index.add_incoming(advance(Int(index)).llvm, builder.block)
+    builder.branch(test)
+    builder.position_at_end(after)
