@@ -1,4 +1,7 @@
-"""The error that bad input raises."""
+"""The errors that users see."""
+
+import contextlib
+from collections.abc import Iterator
 
 
 class ArgumentError(ValueError, RuntimeError):
@@ -6,3 +9,13 @@ class ArgumentError(ValueError, RuntimeError):
 
     It is both a `ValueError` and a `RuntimeError`, so handlers written for torch or SciPy catch it.
     """
+
+
+@contextlib.contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    """Around the import of an optional package: says how to install it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        message = f"{error.name} is not installed; pip install 'faltung[{extra}]' brings it"
+        raise ModuleNotFoundError(message, name=error.name) from error

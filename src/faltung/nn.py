@@ -46,7 +46,7 @@ class _ConvTranspose(_ConvTransposeNd):
         dims = len(self.kernel_size)
         convolve = (conv_transpose1d, conv_transpose2d, conv_transpose3d)[dims - 1]
         sizes = (self.stride, self.padding, self.kernel_size)
-        output_padding = self._output_padding(input, output_size, *sizes, dims, self.dilation)  # type: ignore[arg-type, call-arg]
+        output_padding = self._output_padding(input, output_size, *sizes, dims, self.dilation)  # type: ignore[arg-type]
         options = (self.stride, self.padding, tuple(output_padding), self.groups, self.dilation)
         return convolve(input, self.weight, self.bias, *options)
 

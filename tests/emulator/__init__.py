@@ -50,7 +50,7 @@ class Launch:
 def emulating(launch=Launch):
     """Within this block, CPU tensors go to the GPU's kernels."""
     with (
-        mock.patch.object(depthwise, "_backend", lambda device: gpu_backend),
+        mock.patch.object(depthwise, "_backend", return_value=gpu_backend),
         mock.patch.dict(depthwise._DTYPES, cpu=depthwise._DTYPES["cuda"]),
         mock.patch.multiple(cuda, Launch=launch, describe=lambda device: GPU),
     ):

@@ -70,7 +70,9 @@ def _check_kinds(input: Operand, others: tuple[tuple[str, Operand | None], ...])
         if other is not None and other.dtype != input.dtype:
             raise ArgumentError(f"{name} must have input's dtype {input.dtype}, not {other.dtype}")
         if other is not None and other.device != input.device:
-            raise ArgumentError(f"{name} must be on input's device {input.device}, not {other.device}")
+            raise ArgumentError(
+                f"{name} must be on input's device {input.device}, not {other.device}"
+            )
 
 
 def _geometry(arguments: Arguments, input_shape: Shape, second_shape: Shape) -> Geometry:
@@ -134,7 +136,9 @@ def _check_channels(pass_: Pass, input_shape: Shape, weight_shape: Shape, groups
 
 def _check_fit(geometry: Geometry) -> None:
     size = geometry.input_shape[2:]
-    if any(padded < taps for padded, taps in zip(geometry.padded_size, geometry.reach, strict=True)):
+    if any(
+        padded < taps for padded, taps in zip(geometry.padded_size, geometry.reach, strict=True)
+    ):
         raise ArgumentError(
             f"weight must fit in the padded input, but with its dilation it spans {geometry.reach} "
             f"and the padded input {geometry.padded_size}"
@@ -175,7 +179,9 @@ def _untranspose(
             )
         size.append(length)
         # Room for one more window would imply an input larger than the one given.
-        unread = length + before[axis] + after[axis] - reaches[axis] - upsampled[axis] + stride[axis]
+        unread = (
+            length + before[axis] + after[axis] - reaches[axis] - upsampled[axis] + stride[axis]
+        )
         exact_after.append(after[axis] - unread if unread >= stride[axis] else after[axis])
     return tuple(size), before, tuple(exact_after)
 
@@ -186,7 +192,7 @@ def _padding(padding: Any, size: Shape, reaches: Shape, stride: Shape) -> tuple[
     if isinstance(padding, str):
         if one_of("padding", padding, ("valid", "same")) == "valid":
             return (0,) * dims, (0,) * dims
-        totals = [
+        totals: list[Any] = [
             torch.sym_max(taps - 1 - (length - 1) % step, 0)
             for length, taps, step in zip(size, reaches, stride, strict=True)
         ]
@@ -216,7 +222,7 @@ def _spread(name: str, value: Any, dims: int, item: str) -> tuple[Any, ...]:
 
 def _integer(name: str, value: Any, least: int) -> int:
     try:
-        number: int = value if isinstance(value, int | torch.SymInt) else operator.index(value)
+        number: Any = value if isinstance(value, int | torch.SymInt) else operator.index(value)
     except TypeError:
         raise ArgumentError(f"{name} takes integers, not {value!r}") from None
     if number < least:

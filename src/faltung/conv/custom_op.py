@@ -20,8 +20,7 @@ _SCHEMA = (
 def run(
     step: Step, first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
 ) -> Tensor:
-    result: Tensor = torch.ops.faltung.convolution(first, second, bias, residual, *flatten(step))
-    return result
+    return torch.ops.faltung.convolution(first, second, bias, residual, *flatten(step))
 
 
 def flatten(step: Step) -> tuple[Any, ...]:
@@ -36,18 +35,14 @@ def _unflatten(options: tuple[Any, ...]) -> Step:
     return Step(Pass(pass_), geometry, algorithm, Activation(activation))
 
 
-def _layout(step: Step, first: Tensor, second: Tensor) -> Operand:
-    return step.problem(Operand.of(first), Operand.of(second), None, None).result
-
-
 @torch.library.custom_op("faltung::convolution", mutates_args=(), schema=_SCHEMA)
 def _convolution(
     first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None, *options: Any
 ) -> Tensor:
     plan = plans.get(_unflatten(options), first, second, bias, residual)
     result = plan.run(first, second, bias, residual)
-    if plan.is_torch:  # Compiled code relies on the strides that `_fake` promised.
-        return _layout(plan.step, first, second).empty().copy_(result)
+    if result.stride() != plan.result.strides:  # Compiled code relies on what `_fake` promised.
+        return plan.result.empty().copy_(result)
     return result
 
 
@@ -55,7 +50,8 @@ def _convolution(
 def _fake(
     first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None, *options: Any
 ) -> Tensor:
-    return _layout(_unflatten(options), first, second).empty()
+    problem = _unflatten(options).problem(Operand.of(first), Operand.of(second), None, None)
+    return problem.result.empty()
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

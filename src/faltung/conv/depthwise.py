@@ -9,7 +9,7 @@ from torch import Tensor
 
 from faltung.conv import padding
 from faltung.conv.layout import Operand
-from faltung.conv.problem import Border, Geometry, Pass, Problem, Run
+from faltung.conv.problem import Border, Pass, Problem, Run
 from faltung.conv.stencil import Apply, Stencil, Weights, axes_of, map_of
 from faltung.runtime import cuda, memory
 
@@ -21,6 +21,10 @@ MOST_TAPS = 4096
 MOST_STRIDE = 8
 # Past this multiplier a convolution is a matrix product more than a stencil.
 _MOST_USEFUL_MULTIPLIER = 4
+# On two Zen 3 cores, against oneDNN: 5x5 channels last is 0.9x and 3x3x3 is 1.5x. Channels first,
+# 7x7 on rows of 7 is 0.6x, and 3x3 on rows of 56 is 1.7x.
+_LEAST_CPU_USES = 27  # of each input
+_LEAST_CPU_ROW_WORK = 400  # taps times the length of a row
 _PADDED_GRADIENT_BYTES = 32 * 2**20
 
 
@@ -65,6 +69,25 @@ def loses(problem: Problem) -> str | None:
     multiplier = problem.geometry.inputs_per_group * problem.geometry.outputs_per_group
     if multiplier > _MOST_USEFUL_MULTIPLIER:
         return f"is slower than a matrix product at {multiplier} filters in a group"
+    return _loses_to_onednn(problem) if problem.device.type == "cpu" else None
+
+
+def _loses_to_onednn(problem: Problem) -> str | None:
+    """Where oneDNN has a tuned kernel, ours wins only if arithmetic outweighs copying windows."""
+    geometry = problem.geometry
+    taps = math.prod(geometry.filter_size)
+    is_plain_2d = geometry.dilation == (1, 1)
+    if problem.pass_ == Pass.FORWARD:
+        is_tuned = geometry.dims > 1
+    else:
+        is_tuned = is_plain_2d and (problem.pass_ == Pass.INPUT_GRADIENT or taps <= 9)
+    if not is_tuned:
+        return None
+    if problem.first.is_channels_last:
+        if taps < _LEAST_CPU_USES * math.prod(geometry.stride):
+            return "is slower than oneDNN for small filters on channels-last maps"
+    elif geometry.input_shape[-1] * taps < _LEAST_CPU_ROW_WORK:
+        return "is slower than oneDNN for small filters on narrow maps"
     return None
 
 
@@ -181,7 +204,7 @@ def _allocator(operand: Operand) -> memory.Allocator:
 
 
 def _fold_gradient(problem: Problem, gradient: Tensor, weight: Tensor, *_: Tensor | None) -> Tensor:
-    """The input gradient where borders show the input again, so that its elements have several uses.
+    """The input gradient where borders show the input again, giving its elements several uses.
 
     This takes the gradient of the padded input, a few samples at a time, and folds its border in.
     """
@@ -191,9 +214,7 @@ def _fold_gradient(problem: Problem, gradient: Tensor, weight: Tensor, *_: Tenso
     step = max(_PADDED_GRADIENT_BYTES // (math.prod(sample_shape) * problem.dtype.itemsize), 1)
     for part, result_part in zip(gradient.split(step), result.split(step), strict=True):
         part_geometry = geometry._replace(input_shape=(len(part), *sample_shape))
-        run = _prepare_part(
-            problem._replace(geometry=part_geometry, first=Operand.at(part))
-        )
+        run = _prepare_part(problem._replace(geometry=part_geometry, first=Operand.at(part)))
         result_part.copy_(padding.unpad(run(part, weight, None, None), problem.geometry))
     return result
 

@@ -60,7 +60,9 @@ def backward(ctx: Any, gradient: Tensor, run: RunStep) -> Gradients:
         run(Step(pass_, step.geometry, step.algorithm), operands[left], operands[right], None, None)
         if needed
         else None
-        for needed, (pass_, left, right) in zip(ctx.needs_input_grad, RULES[step.pass_], strict=False)
+        for needed, (pass_, left, right) in zip(
+            ctx.needs_input_grad, RULES[step.pass_], strict=False
+        )
     )
     needs_bias, needs_residual = ctx.needs_input_grad[2:4]
     return (

@@ -21,7 +21,9 @@ from faltung.conv.problem import Problem, Request, Step
 from faltung.errors import ArgumentError
 
 
-def run_planned(request: object, first: Any, second: Any, bias: Any, residual: Any) -> Tensor | None:
+def run_planned(
+    request: object, first: Any, second: Any, bias: Any, residual: Any
+) -> Tensor | None:
     """The short way, if an equal call has gone it before. The arguments may be anything."""
     if is_compiling() or _len_torch_dispatch_stack() or _is_transformed():
         return None
@@ -40,7 +42,12 @@ def run(
     result = run_planned(request, *tensors)
     if result is not None:
         return result
-    if is_compiling() or _len_torch_dispatch_stack() or _is_transformed() or not _are_plain(*tensors):
+    if (
+        is_compiling()
+        or _len_torch_dispatch_stack()
+        or _is_transformed()
+        or not _are_plain(*tensors)
+    ):
         return _run_as_operator(request, *tensors)
     plan = plans.get(request, *tensors)
     if plan.is_torch or not _needs_gradient(*tensors):
@@ -80,7 +87,7 @@ class _Convolution(torch.autograd.Function):
 
 
 # Function.apply wraps this in preparations for torch.func, which cost 3 µs and never apply here.
-_apply = super(torch.autograd.Function, _Convolution).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, _Convolution).apply
 
 
 def _run_with_gradient(
@@ -88,8 +95,7 @@ def _run_with_gradient(
 ) -> Tensor:
     if plan.step.activation in NEED_THEIR_INPUT:
         return _run_unfused(plan.step, first, second, bias, residual)
-    result: Tensor = _apply(first, second, bias, residual, plan)
-    return result
+    return _apply(first, second, bias, residual, plan)
 
 
 def _run_as_operator(
@@ -97,15 +103,15 @@ def _run_as_operator(
 ) -> Tensor:
     tensors = (first, second, bias, residual)
     problem = describe(request, *tensors)
-    name, _ = select.choose(problem, request.algorithm, ask_machine=False)
+    is_torch = select.leaves_to_torch(problem, request.algorithm, ask_machine=False)
     is_transformed = _is_transformed()
-    if is_transformed and name == request.algorithm != "torch":
+    if is_transformed and request.algorithm in select.ALGORITHMS:
         raise ArgumentError(
-            f"algorithm={name!r} cannot run under torch.func, forward-mode differentiation or "
-            "torch.jit.trace; algorithm='auto' would run"
+            f"algorithm={request.algorithm!r} cannot run under torch.func, forward-mode "
+            "differentiation or torch.jit.trace; algorithm='auto' would run"
         )
     is_subclass = any(t is not None and type(t) not in ORDINARY_TYPES for t in tensors)
-    if name == "torch" or is_transformed or (is_subclass and request.algorithm == "auto"):
+    if is_torch or is_transformed or (is_subclass and request.algorithm == "auto"):
         return with_torch.prepare(problem)(*tensors)
     step = Step(problem.pass_, problem.geometry, request.algorithm, problem.activation)
     if step.activation in NEED_THEIR_INPUT and _needs_gradient(*tensors):

@@ -32,9 +32,13 @@ def call(
 
 
 def standardise(
-    arguments: Arguments, input: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
+    arguments: Arguments,
+    input: Tensor,
+    second: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
 ) -> tuple[Arguments, Tensor, Tensor, Tensor | None, Tensor | None]:
-    """The same call with a batch axis, in autocast's dtype, and with arguments that can be hashed."""
+    """The same call with a batch axis, in autocast's dtype, and with hashable arguments."""
     if not (
         isinstance(input, Tensor)
         and isinstance(second, Tensor)

@@ -47,19 +47,16 @@ def finish(
 def gradient_before(activation: Activation, gradient: Tensor, output: Tensor) -> Tensor:
     """Carry `gradient` back through an activation, given only what came out of it."""
     aten = torch.ops.aten
-    result: Tensor
     match activation:
         case Activation.RELU:
-            result = aten.threshold_backward(gradient, output, 0)
+            return aten.threshold_backward(gradient, output, 0)
         case Activation.RELU6:
-            result = aten.hardtanh_backward(gradient, output, 0, 6)
+            return aten.hardtanh_backward(gradient, output, 0, 6)
         case Activation.LEAKY_RELU:
-            result = aten.leaky_relu_backward(gradient, output, LEAKY_SLOPE, True)
+            return aten.leaky_relu_backward(gradient, output, LEAKY_SLOPE, True)
         case Activation.SIGMOID:
-            result = aten.sigmoid_backward(gradient, output)
-        case _:
-            raise ValueError(f"the output of {activation} does not tell its slope")
-    return result
+            return aten.sigmoid_backward(gradient, output)
+    raise ValueError(f"the output of {activation} does not tell its slope")
 
 
 def per_channel(bias: Tensor, dims: int) -> Tensor:

@@ -37,7 +37,7 @@ class Choice:
 
 
 class Explanation(dict[str, Choice]):
-    """A `Choice` for "forward", the call itself, and for the gradient of each of its two tensors."""
+    """A `Choice` for "forward", the call itself, and for the gradients of its two tensors."""
 
     def __repr__(self) -> str:
         return "\n".join(f"{name}: {choice}" for name, choice in self.items())
@@ -62,7 +62,12 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     given = bound.arguments
     options = {name: given[name] for name in Arguments._fields if name in given}
     arguments = Arguments(*_FUNCTIONS[function], **options)
-    tensors = (given["input"], given[arguments.second_name], given.get("bias"), given.get("residual"))
+    tensors = (
+        given["input"],
+        given[arguments.second_name],
+        given.get("bias"),
+        given.get("residual"),
+    )
     problem = dispatch.describe(*entry.standardise(arguments, *tensors))
 
     explanation = Explanation(forward=_choose(problem, arguments.algorithm))

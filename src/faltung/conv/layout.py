@@ -1,6 +1,6 @@
 """How tensors lie in memory."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,7 +42,7 @@ class Operand(NamedTuple):
         shape = self.shape if shape is None else shape
         spatial = range(len(shape) - 1, 1, -1)
         strides = [0] * len(shape)
-        step = 1
+        step: Any = 1  # an int, or the compiler's symbol for one
         for axis in (1, *spatial, 0) if channels_last else (*spatial, 1, 0):
             strides[axis] = step
             step = step * torch.sym_max(shape[axis], 1)
@@ -59,7 +59,7 @@ class Operand(NamedTuple):
 
 
 def in_format(tensor: Tensor, channels_last: bool) -> Tensor:
-    """The tensor if it is dense in that format, or else a copy. 1D maps can be channels last too."""
+    """The tensor if it is dense in that format, or else a copy. This works for 1D maps too."""
     if channels_last:
         return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
     return tensor.contiguous()

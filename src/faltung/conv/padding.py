@@ -9,7 +9,9 @@ from faltung.conv.problem import Border, Geometry
 
 def pad(maps: Tensor, before: Shape, after: Shape, border: Border = Border.ZEROS) -> Tensor:
     """A padded copy of a batch of maps. Negative amounts crop."""
-    amounts = [side for axis in reversed(range(len(before))) for side in (before[axis], after[axis])]
+    amounts = [
+        side for axis in reversed(range(len(before))) for side in (before[axis], after[axis])
+    ]
     return F.pad(maps, amounts, "constant" if border == Border.ZEROS else border.value)
 
 
@@ -25,8 +27,8 @@ def prepadded(geometry: Geometry) -> Geometry:
 def unpad(padded: Tensor, geometry: Geometry) -> Tensor:
     """The transpose of `pad`: each border element is added to the one it shows. Spoils `padded`."""
     if geometry.border == Border.ZEROS:
-        before, after = ([-side for side in sides] for sides in (geometry.before, geometry.after))
-        return pad(padded, tuple(before), tuple(after))
+        cropped = [tuple(-side for side in sides) for sides in (geometry.before, geometry.after)]
+        return pad(padded, cropped[0], cropped[1])
     for axis, before, after in zip(range(2, 5), geometry.before, geometry.after, strict=False):
         size = geometry.input_shape[axis]
         head = padded.narrow(axis, 0, before)

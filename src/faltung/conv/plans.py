@@ -20,7 +20,8 @@ _DISABLING_KEY = os.environ.encodekey(select.DISABLING_VARIABLE)
 class Plan(NamedTuple):
     step: Step
     run: Run
-    is_torch: bool  # If so, torch's autograd sees through `run`.
+    result: Operand  # as our kernels lay it out
+    is_torch: bool  # in all three passes. If so, torch's autograd sees through `run`.
 
 
 _plans: dict[object, Plan] = {}
@@ -49,7 +50,8 @@ def get(
     )
     name, _ = select.choose(problem, request.algorithm)
     step = Step(problem.pass_, problem.geometry, request.algorithm, problem.activation)
-    plan = Plan(step, select.ALGORITHMS.get(name, with_torch).prepare(problem), name == "torch")
+    run = select.ALGORITHMS.get(name, with_torch).prepare(problem)
+    plan = Plan(step, run, problem.result, select.leaves_to_torch(problem, request.algorithm))
     if len(_plans) >= _MOST_PLANS:
         _plans.clear()  # Remaking a plan is quick, because its kernels stay loaded.
     _plans[key] = plan

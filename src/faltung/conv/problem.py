@@ -81,7 +81,7 @@ class Geometry(NamedTuple):
 
     @property
     def unread(self) -> Shape:
-        """How much of the padded input lies past the last window: a transpose's `output_padding`."""
+        """How much padded input lies past the last window: a transpose's `output_padding`."""
         axes = zip(self.padded_size, self.reach, self.stride, strict=True)
         return tuple((padded - reach) % stride for padded, reach, stride in axes)
 

@@ -1,4 +1,4 @@
-"""The definition of each pass, in float64 and without any convolution routine: the tests' oracle."""
+"""The definition of each pass, in float64 and with no convolution routine: the tests' oracle."""
 
 import itertools
 from collections.abc import Iterator
@@ -63,7 +63,9 @@ def _weight_gradient(geometry: Geometry, input: Tensor, output: Tensor) -> Tenso
     weight = input.new_zeros(geometry.weight_shape)
     for tap, window in _windows(geometry, _padded(geometry, input)):
         products = _grouped(geometry, output).unsqueeze(3) * window.unsqueeze(2)
-        weight[..., *tap] = products.sum((0, *range(4, products.dim()))).flatten(0, 1)
+        weight.movedim((0, 1), (-2, -1))[tap] = products.sum(
+            (0, *range(4, products.dim()))
+        ).flatten(0, 1)
     return weight
 
 
@@ -85,15 +87,16 @@ def _grouped(geometry: Geometry, maps: Tensor) -> Tensor:
 
 def _grouped_filters(geometry: Geometry, weight: Tensor, tap: tuple[int, ...]) -> Tensor:
     """(group, output in the group, input in the group, *ones)"""
-    return weight[..., *tap].unflatten(0, (geometry.groups, -1))[..., *[None] * geometry.dims]
+    filters = weight.movedim((0, 1), (-2, -1))[tap]
+    return filters.reshape(geometry.groups, -1, geometry.inputs_per_group, *[1] * geometry.dims)
 
 
 def _windows(geometry: Geometry, padded: Tensor) -> Iterator[tuple[tuple[int, ...], Tensor]]:
     """Each tap, with a view of the inputs that it multiplies, one for each output position."""
     for tap in itertools.product(*map(range, geometry.filter_size)):
         axes = zip(tap, geometry.dilation, geometry.stride, geometry.output_shape[2:], strict=True)
-        slices = [
+        slices = [slice(None)] * 2 + [
             slice(index * dilation, index * dilation + (size - 1) * stride + 1, stride)
             for index, dilation, stride, size in axes
         ]
-        yield tap, _grouped(geometry, padded[..., *slices])
+        yield tap, _grouped(geometry, padded[tuple(slices)])

@@ -4,7 +4,7 @@ import os
 
 from faltung.conv import depthwise
 from faltung.conv.arguments import one_of
-from faltung.conv.problem import Problem
+from faltung.conv.problem import Pass, Problem
 from faltung.errors import ArgumentError
 
 # Our algorithms, in the order in which "auto" tries them. Each is a module with the functions
@@ -19,13 +19,15 @@ def is_disabled() -> bool:
     return os.environ.get(DISABLING_VARIABLE, "") not in ("", "0")
 
 
-def choose(problem: Problem, algorithm: str, ask_machine: bool = True) -> tuple[str, dict[str, str]]:
+def choose(
+    problem: Problem, algorithm: str, ask_machine: bool = True
+) -> tuple[str, dict[str, str]]:
     """The algorithm to run, and why each of our algorithms that was passed over was.
 
     Torch's compiler can trace this without `ask_machine`, which leaves the last word to run time.
     """
     one_of("algorithm", algorithm, _NAMES)
-    passed_over = {}
+    passed_over: dict[str, str] = {}
     for name, module in ALGORITHMS.items():
         reason = module.declines(problem)
         if reason is None and algorithm == "auto":
@@ -40,3 +42,9 @@ def choose(problem: Problem, algorithm: str, ask_machine: bool = True) -> tuple[
             raise ArgumentError(f"algorithm={name!r} {reason}; algorithm='auto' would run")
         passed_over[name] = reason
     return "torch", passed_over
+
+
+def leaves_to_torch(problem: Problem, algorithm: str, ask_machine: bool = True) -> bool:
+    """Whether torch runs this pass and both of its derivatives, and so may differentiate it too."""
+    passes = [Problem(pass_, problem.geometry, problem.first, problem.second) for pass_ in Pass]
+    return all(choose(each, algorithm, ask_machine)[0] == "torch" for each in passes)

@@ -134,7 +134,7 @@ def map_of(operand: Operand, geometry: Geometry, channels_last: bool) -> Map:
 
 
 def _working_axes(geometry: Geometry) -> list[int]:
-    """The spatial axes along which anything happens, so that a column image is filtered as a row."""
+    """The spatial axes along which anything happens, so that a lone column becomes a row."""
     lengths = zip(geometry.input_shape[2:], geometry.before, geometry.after, strict=True)
     working = [index for index, length in enumerate(lengths) if length != (1, 0, 0)]
     return working or [geometry.dims - 1]

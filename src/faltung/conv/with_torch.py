@@ -1,8 +1,10 @@
 """The algorithm "torch": torch's own convolutions (cuDNN, oneDNN), differentiated by torch."""
 
-import torch
+from typing import Any
+
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import grad
 
 from faltung.conv import epilogue, padding
 from faltung.conv.epilogue import Activation
@@ -33,7 +35,12 @@ def _pads_itself(geometry: Geometry) -> bool:
 def _forward(geometry: Geometry) -> Run:
     convolve = (F.conv1d, F.conv2d, F.conv3d)[geometry.dims - 1]
     direct = _pads_itself(geometry)
-    options = (geometry.stride, geometry.before if direct else 0, geometry.dilation, geometry.groups)
+    options = (
+        geometry.stride,
+        geometry.before if direct else 0,
+        geometry.dilation,
+        geometry.groups,
+    )
 
     def run(input: Tensor, weight: Tensor, bias: Tensor | None, _: Tensor | None) -> Tensor:
         if not direct:
@@ -59,15 +66,19 @@ def _input_gradient(geometry: Geometry) -> Run:
 
 
 def _weight_gradient(geometry: Geometry) -> Run:
-    grad = torch.nn.grad
-    gradient = (grad.conv1d_weight, grad.conv2d_weight, grad.conv3d_weight)[geometry.dims - 1]
+    gradients: Any = (grad.conv1d_weight, grad.conv2d_weight, grad.conv3d_weight)
+    gradient = gradients[geometry.dims - 1]
     direct = _pads_itself(geometry)
-    options = (geometry.stride, geometry.before if direct else 0, geometry.dilation, geometry.groups)
+    options = (
+        geometry.stride,
+        geometry.before if direct else 0,
+        geometry.dilation,
+        geometry.groups,
+    )
 
     def run(input: Tensor, output: Tensor, *_: Tensor | None) -> Tensor:
         if not direct:
             input = padding.pad(input, geometry.before, geometry.after, geometry.border)
-        result: Tensor = gradient(input, geometry.weight_shape, output, *options)
-        return result
+        return gradient(input, geometry.weight_shape, output, *options)
 
     return run

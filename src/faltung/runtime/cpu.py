@@ -55,10 +55,19 @@ def pack(fields: tuple[Any, ...]) -> "array.array[int]":
 class Kernel:
     """The machine code of `function(job, specialisation)`, loaded."""
 
-    def __init__(self, function: Callable[[Any, Any], None], job: type, specialisation: Any) -> None:
+    def __init__(
+        self, function: Callable[[Any, Any], None], job: type, specialisation: Any
+    ) -> None:
         triple = llvm.get_process_triple()
         sources = cache.fingerprint("runtime/*.py", "*/cpu/*.py", "conv/stencil.py")
-        key = (function.__module__, specialisation, processor(), triple, llvmlite.__version__, sources)
+        key = (
+            function.__module__,
+            specialisation,
+            processor(),
+            triple,
+            llvmlite.__version__,
+            sources,
+        )
         with _llvm_lock:
             code = cache.fetch(
                 function.__name__, key, lambda: object_code(function, job, specialisation, triple)
@@ -93,14 +102,11 @@ def object_code(
     machine = _target_machine(triple)
     module.triple, module.data_layout = triple, str(machine.target_data)
     module.verify()
-    # A kernel is unrolled and vectorised already. LLVM's full pipeline would only take longer.
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_instruction_combine_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_loop_rotate_pass()
-    passes.add_new_gvn_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    # A kernel is unrolled and vectorised already.
+    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
     return bytes(machine.emit_object(module))
 
 

@@ -61,8 +61,10 @@ class Launch:
         self._kernel_and_grid = (_load(program, device), blocks, 1, 1, threads, 1, 1)
         job_words = tuple(words.flatten(job))
         self._job = (ctypes.c_int64 * len(job_words))(*job_words)
-        self._pointers = (ctypes.c_uint64 * _MOST_POINTERS)()
-        self._arguments = (ctypes.c_void_p * 2)(*map(ctypes.addressof, (self._pointers, self._job)))
+        self._pointers: Any = (ctypes.c_uint64 * _MOST_POINTERS)()
+        self._arguments = (ctypes.c_void_p * 2)(
+            ctypes.addressof(self._pointers), ctypes.addressof(self._job)
+        )
         self._arguments_address = ctypes.addressof(self._arguments)
         # The driver copies the arguments during the launch call, with the GIL released.
         self._lock = threading.Lock()

@@ -1,34 +1,42 @@
 """Fresh tensors."""
 
+import ctypes
 import functools
 import math
+import mmap
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
 Allocator = Callable[[], Tensor]
 
-# malloc maps fresh pages for every request this large. NumPy asks the system for huge ones, and
-# torch does not: touching a new 64 MiB tensor takes about 5 ms from the one and 30 ms from the other.
-_LARGE_BYTES = 32 * 2**20
-_CACHE_LINE = 64
+# malloc often maps fresh pages for a request this large, and touching them takes longer than a
+# convolution: about 30 ms for 64 MiB, against 5 ms in huge pages.
+_LARGE_BYTES = 4 * 2**20
 
 
 def allocator(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Allocator:
     """A function that returns a new, uninitialised tensor. `strides` must leave no gaps."""
-    large = math.prod(shape) * dtype.itemsize >= _LARGE_BYTES
-    if large and device.type == "cpu" and dtype == torch.float32:
-        return functools.partial(_from_numpy, shape, strides)
-    return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    allocate = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    is_large = math.prod(shape) * dtype.itemsize >= _LARGE_BYTES
+    if is_large and device.type == "cpu" and hasattr(mmap, "MADV_HUGEPAGE"):
+        return lambda: _in_huge_pages(allocate())
+    return allocate
 
 
-def _from_numpy(shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
-    itemsize = np.dtype(np.float32).itemsize
-    block = np.empty(math.prod(shape) * itemsize + _CACHE_LINE, np.uint8)
-    offset = -block.ctypes.data % _CACHE_LINE
-    byte_strides = [stride * itemsize for stride in strides]
-    return torch.from_numpy(np.ndarray(shape, np.float32, block, offset, byte_strides))
+def _in_huge_pages(tensor: Tensor) -> Tensor:
+    skipped = -tensor.data_ptr() % mmap.PAGESIZE
+    start, size = (
+        ctypes.c_void_p(tensor.data_ptr() + skipped),
+        ctypes.c_size_t(tensor.nbytes - skipped),
+    )
+    _libc().madvise(start, size, mmap.MADV_HUGEPAGE)  # Only advice, so a refusal is no error.
+    return tensor
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)

@@ -86,7 +86,12 @@ class Pointer(Value):
             with whole:
                 loaded = [(self.load().llvm, builder.block)]
             with partial:
-                arguments = (self._to_vector(), _INT32(_ALIGNMENT), _mask(count), Vector.zeros().llvm)
+                arguments = (
+                    self._to_vector(),
+                    _INT32(_ALIGNMENT),
+                    _mask(count),
+                    Vector.zeros().llvm,
+                )
                 masked = _intrinsic("masked.load.{}.p0", _vector_type(), *arguments)
                 loaded.append((masked, builder.block))
         values = builder.phi(_vector_type())

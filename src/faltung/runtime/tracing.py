@@ -150,8 +150,7 @@ def maximum(left: Integer, right: Integer) -> Int:
 
 def when(condition: Condition) -> contextlib.AbstractContextManager[None]:
     """`if`, at run time."""
-    block: contextlib.AbstractContextManager[None] = current().builder.if_then(_bit(condition))
-    return block
+    return current().builder.if_then(_bit(condition))
 
 
 def either(condition: Condition) -> Any:

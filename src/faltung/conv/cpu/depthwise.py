@@ -38,15 +38,16 @@ def technique(stencil: Stencil) -> str:
 def choose_tile(stencil: Stencil, weights: bool) -> Tile:
     """The largest tile that leaves registers for a line of the window, and for the other factor."""
     processor = cpu.processor()
-    axis = stencil.rows
+    axis, view = stencil.rows, stencil.target.view
     roomy = processor.registers >= 32
-    if axis == Axis():
-        rows, vectors = 1, 4 if weights or stencil.target.view.cols < 64 else 8
+    if axis == Axis() and view.rows == 1:
+        rows, vectors = 1, 4 if weights or view.cols < 64 else 8
     elif weights:
         rows, vectors = 4, 2 if roomy or axis.taps <= 4 else 1
     else:
-        rows, vectors = round_up(8 if roomy else 4, axis.upsampling), 2
-    if not stencil.channels_last and stencil.target.view.cols <= processor.lanes:
+        heights = [round_up(height, axis.upsampling) for height in ((8, 7) if roomy else (5, 4))]
+        rows, vectors = min(heights, key=lambda height: round_up(view.rows, height)), 2
+    if not stencil.channels_last and view.cols <= processor.lanes:
         vectors = 1
     patch = even_patch(axis.taps, 8 if weights else 32, axis.upsampling)
     return Tile(processor.lanes, stencil.channels_last, rows, vectors, patch)
@@ -101,7 +102,7 @@ def prepare_weights(stencil: Stencil) -> Weights:
 
 
 def _array(tensor: Tensor) -> np.ndarray[Any, Any]:
-    """The tensor's memory. `Tensor.numpy` would leave its storage unable to resize, as FSDP does."""
+    """The tensor's memory. `Tensor.numpy` would stop its storage resizing, which FSDP needs."""
     return np.from_dlpack(tensor.detach())
 
 

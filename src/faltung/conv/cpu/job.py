@@ -35,7 +35,7 @@ class Tile(NamedTuple):
 
 
 class Form(NamedTuple):
-    """All that a kernel is specialised on. Of each padding, it knows only the upsampling's phase."""
+    """All that a kernel is specialised on. Of padding, it knows only the rows' phase."""
 
     planes: Axis
     rows: Axis

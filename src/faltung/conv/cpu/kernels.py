@@ -7,8 +7,18 @@ from faltung.conv.cpu.job import Form, Job, Tile
 from faltung.conv.cpu.windows import Block, Frame, Image, Ring
 from faltung.conv.cut import round_up
 from faltung.conv.problem import Border
+from faltung.conv.stencil import Axis
 from faltung.runtime.simd import Accumulator, Pointer, Vector
-from faltung.runtime.tracing import Condition, Int, Integer, loop, take_thread_number, tasks, when
+from faltung.runtime.tracing import (
+    Condition,
+    Int,
+    Integer,
+    either,
+    loop,
+    take_thread_number,
+    tasks,
+    when,
+)
 
 Sums = list[list[Accumulator]]
 
@@ -38,14 +48,18 @@ def _sum_tile(ring: Ring, block: Block, channel: Int, plane: Int, row: Int, col:
     down = (row - block.row) * rows.stride // rows.upsampling
     across = (col - block.col) * cols.stride
     plane_taps = cols.taps * rows.taps
-    filters = Pointer.at(job.addresses.filters) + channel * form.fan_in * form.planes.taps * plane_taps
+    filters = (
+        Pointer.at(job.addresses.filters) + channel * form.fan_in * form.planes.taps * plane_taps
+    )
 
     def add_patch(window: Pointer, column: Pointer, first_tap: Integer, taps: int) -> None:
         top = down + first_tap * rows.dilation // rows.upsampling
         height = ((tile.rows - 1) * rows.stride + (taps - 1) * rows.dilation) // rows.upsampling + 1
-        with when(_meets_data(form, frame.top + top, height, job.source.rows)):
+        with when(_meets_data(form, rows, frame.top + top, height, job.source.rows)):
             weights: dict[int, Vector] = {}
-            for line, tap, vector, values in _slide(form, taps, window + top * ring.pitch, ring.pitch):
+            for line, tap, vector, values in _slide(
+                form, taps, window + top * ring.pitch, ring.pitch
+            ):
                 if tap not in weights:  # Loading each at its first use keeps few of them live.
                     weights[tap] = _load_pixel(tile, column + (first_tap + tap) * tile.pixel)
                 sums[line][vector].add_product(weights[tap], values)
@@ -56,7 +70,7 @@ def _sum_tile(ring: Ring, block: Block, channel: Int, plane: Int, row: Int, col:
             column = (fan * form.planes.taps + tap_plane) * plane_taps + tap_col * rows.taps
             places = (window + left * tile.pixel, filters + column * tile.pixel)
             width, limit = tile.cols * cols.stride, job.source.cols * cols.upsampling
-            with when(_meets_data(form, frame.left + left, width, limit)):
+            with when(_meets_data(form, cols, frame.left + left, width, limit)):
                 rest = rows.taps % tile.patch
                 for tap_row in loop(0, rows.taps - rest, tile.patch):
                     add_patch(*places, tap_row, tile.patch)
@@ -67,13 +81,21 @@ def _sum_tile(ring: Ring, block: Block, channel: Int, plane: Int, row: Int, col:
 
 def _store_tile(tile: Tile, sums: Sums, image: Image, top: Int, left: Int) -> None:
     view = image.view
-    for down, line in enumerate(sums):
-        for vector, accumulator in enumerate(line):
-            row, col = top + down, left + vector * tile.vector_cols
-            with when((row < view.rows) & (col < view.cols)):
-                count = image.channels_left if tile.channels_last else view.cols - col
-                place = image.start + (row * view.row_stride + col * view.col_stride)
-                place.store_first(accumulator.value, count)
+    places = [
+        (top + down, left + vector * tile.vector_cols, accumulator.value)
+        for down, line in enumerate(sums)
+        for vector, accumulator in enumerate(line)
+    ]
+    fits = (top + tile.rows <= view.rows) & (left + tile.cols <= view.cols)
+    with either(fits & (image.channels_left >= tile.pixel)) as (whole, partial):
+        with whole:
+            for row, col, values in places:
+                image.at(tile, row, col).store(values)
+        with partial:
+            for row, col, values in places:
+                with when((row < view.rows) & (col < view.cols)):
+                    count = image.channels_left if tile.channels_last else view.cols - col
+                    image.at(tile, row, col).store_first(values, count)
 
 
 def depthwise_weights(job: Job, form: Form) -> None:
@@ -84,7 +106,9 @@ def depthwise_weights(job: Job, form: Form) -> None:
     for task in tasks(job.tasks):
         filter = task % job.channel_blocks * tile.pixel
         channel = filter // form.fan_in
-        for number in _share(job.blocks, task // job.channel_blocks, job.tasks // job.channel_blocks):
+        for number in _share(
+            job.blocks, task // job.channel_blocks, job.tasks // job.channel_blocks
+        ):
             block = Block.numbered(job, number)
             for plane in loop(block.plane, block.end_plane):
                 ring.fill(block, plane, filter)
@@ -103,7 +127,10 @@ def _correlate(ring: Ring, block: Block, window: Pointer, totals: Pointer) -> No
     gradient_pitch = ring.job.block.cols * tile.pixel
     for tap_col in loop(0, cols.taps):
         for tap_row in loop(0, rows.taps, tile.patch):
-            sums = [[Accumulator(Vector.zeros()) for _ in range(tile.vectors)] for _ in range(tile.patch)]
+            sums = [
+                [Accumulator(Vector.zeros()) for _ in range(tile.vectors)]
+                for _ in range(tile.patch)
+            ]
             for row in loop(0, block.end_row - block.row, tile.rows):
                 top = row * rows.stride + tap_row * rows.dilation
                 for col in loop(0, block.end_col - block.col, tile.cols):
@@ -125,7 +152,7 @@ def _correlate(ring: Ring, block: Block, window: Pointer, totals: Pointer) -> No
 def _slide(
     form: Form, taps: int, window: Pointer, pitch: Integer
 ) -> Iterator[tuple[int, int, int, Vector]]:
-    """Loads each vector of a window once, and yields (row, tap, vector, values) for all its uses."""
+    """Loads each vector of a window once, and yields (row, tap, vector, values) for each use."""
     axis, tile = form.rows, form.tile
     uses: dict[int, list[tuple[int, int]]] = {}
     for row in range(tile.rows):
@@ -142,9 +169,11 @@ def _slide(
                 yield row, tap, vector, values
 
 
-def _meets_data(form: Form, start: Int, length: int, size: int) -> Condition:
+def _meets_data(form: Form, axis: Axis, start: Int, length: int, size: int) -> Condition:
     """False if a stretch lies wholly in zero padding, so that its work can be skipped."""
-    return form.border != Border.ZEROS or (start > -length) & (start < size)
+    if form.border != Border.ZEROS or axis.reach <= length:  # It would rarely be worth the test.
+        return True
+    return (start > -length) & (start < size)
 
 
 def _load_pixel(tile: Tile, place: Pointer) -> Vector:

@@ -49,6 +49,10 @@ class Image(NamedTuple):
         start = Pointer.at(address) + (offset + plane * view.plane_stride)
         return cls(start, view, view.channels - channel)
 
+    def at(self, tile: Tile, row: Int, col: Int) -> Pointer:
+        col_stride = self.view.col_stride if tile.channels_last else 1
+        return self.start + row * self.view.row_stride + col * col_stride
+
 
 class Frame(NamedTuple):
     """A rectangle of an image, which may overhang it. Columns count after upsampling."""
@@ -81,19 +85,25 @@ class Ring:
         """Copies the windows that a target plane needs, and that the one before it did not."""
         job, axis = self.job, self.form.planes
         kept = max(axis.taps - axis.stride, 0) if axis.dilation == 1 else 0
-        for fan, _, source_plane, window in self.windows(plane, select(plane > block.plane, kept, 0)):
+        for fan, _, source_plane, window in self.windows(
+            plane, select(plane > block.plane, kept, 0)
+        ):
             channel = (filter + fan) // self.form.fan_out
             image = Image.of(job.addresses.source, job.source, block.sample, channel, source_plane)
             copy(self.form.tile, image, self.frame(block), window)
 
-    def windows(self, plane: Int, first_tap: Integer = 0) -> Iterator[tuple[Int, Int, Int, Pointer]]:
+    def windows(
+        self, plane: Int, first_tap: Integer = 0
+    ) -> Iterator[tuple[Int, Int, Int, Pointer]]:
         """A loop over (fan, plane tap, source plane, its window) that skips planes of zeros."""
         axis = self.form.planes
         for fan in loop(0, self.fans):
             for tap in loop(first_tap, axis.taps):
                 position = plane * axis.stride + tap * axis.dilation
                 upsampled = position - self.job.padding.planes
-                shown = resolve(upsampled // axis.upsampling, self.job.source.planes, self.form.border)
+                shown = resolve(
+                    upsampled // axis.upsampling, self.job.source.planes, self.form.border
+                )
                 slot = fan * axis.taps + position // axis.dilation % axis.taps
                 with when((shown >= 0) & (upsampled % axis.upsampling).equals(0)):
                     yield fan, tap, shown, self.scratch + slot * self.size
@@ -117,22 +127,25 @@ def copy(tile: Tile, image: Image, frame: Frame, window: Pointer) -> None:
         row = resolve(window_row + frame.top, image.view.rows, frame.border)
         with either(row >= 0) as (has_data, is_blank):
             with has_data:
-                _copy_row(tile, image._replace(start=image.start + row * image.view.row_stride), frame, line)
+                _copy_row(tile, image, row, frame, line)
             with is_blank:
                 _clear(tile, line, 0, pitch)
 
 
-def _copy_row(tile: Tile, row: Image, frame: Frame, line: Pointer) -> None:
-    left, right = frame.left, frame.left + frame.cols
+def _copy_row(tile: Tile, image: Image, row: Int, frame: Frame, line: Pointer) -> None:
+    left, right, width = frame.left, frame.left + frame.cols, image.view.cols
     first = maximum(-(-left // frame.upsampling), 0)
-    end = minimum(-(-right // frame.upsampling), row.view.cols)
+    end = minimum(-(-right // frame.upsampling), width)
+
+    def place(col: Int) -> Pointer:
+        return line + (col - left) * tile.pixel
 
     def copy_pixel(source_col: Int, col: Int) -> None:
-        source, target = row.start + source_col * row.view.col_stride, line + (col - left) * tile.pixel
+        source = image.at(tile, row, source_col)
         if tile.channels_last:
-            target.store(source.load_first(row.channels_left))
+            place(col).store(source.load_first(image.channels_left))
         else:
-            target.store_one(source.load_one())
+            place(col).store_one(source.load_one())
 
     if frame.upsampling > 1:
         _clear(tile, line, 0, frame.cols * tile.pixel)
@@ -141,15 +154,13 @@ def _copy_row(tile: Tile, row: Image, frame: Frame, line: Pointer) -> None:
         return
     _clear(tile, line, 0, minimum(-left, frame.cols) * tile.pixel)
     for col in loop(first, end, tile.vector_cols):
-        if tile.channels_last:
-            copy_pixel(col, col)
-        else:
-            (line + (col - left)).store((row.start + col).load_first(end - col))
+        count = image.channels_left if tile.channels_last else end - col
+        place(col).store(image.at(tile, row, col).load_first(count))
     _clear(tile, line, maximum(end - left, 0) * tile.pixel, frame.cols * tile.pixel)
     if frame.border != Border.ZEROS:
-        for margin in ((left, minimum(right, 0)), (maximum(left, row.view.cols), right)):
+        for margin in ((left, minimum(right, 0)), (maximum(left, width), right)):
             for col in loop(*margin):
-                copy_pixel(resolve(col, row.view.cols, frame.border), col)
+                copy_pixel(resolve(col, width, frame.border), col)
 
 
 def _clear(tile: Tile, line: Pointer, start: Integer, end: Integer) -> None:

@@ -22,13 +22,11 @@ def technique(stencil: Stencil) -> str:
 
 
 def prepare_apply(stencil: Stencil) -> Apply:
-    apply: Apply = _kernels(stencil).prepare_apply(stencil)
-    return apply
+    return _kernels(stencil).prepare_apply(stencil)
 
 
 def prepare_weights(stencil: Stencil) -> Weights:
-    weights: Weights = _kernels(stencil).prepare_weights(stencil)
-    return weights
+    return _kernels(stencil).prepare_weights(stencil)
 
 
 def _kernels(stencil: Stencil) -> ModuleType:

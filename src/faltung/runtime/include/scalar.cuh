@@ -31,7 +31,7 @@ struct HalfPack<Scalar, 1> {
 };
 
 template <int size>
-struct alignas(size * sizeof(float)) FloatPack {
+struct alignas(size < 4 ? size * sizeof(float) : 16) FloatPack {
   float values[size];
 
   float operator[](int i) const { return values[i]; }

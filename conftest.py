@@ -1,0 +1,70 @@
+import contextlib
+import os
+
+import emulator
+import hypothesis
+import pytest
+import torch
+from helpers import BACKENDS
+
+from faltung.runtime import memory
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        # Two threads still share out work. More in every worker would only wait for each other.
+        torch.set_num_threads(2)
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _surroundings(monkeypatch, doctest_namespace):
+    """Seeded data, true float32, and NaN in all fresh memory, so that no element goes unwritten."""
+    doctest_namespace["torch"] = torch
+    torch.manual_seed(0)
+    monkeypatch.delenv("FALTUNG_DISABLE", raising=False)
+    real_allocator = memory.allocator
+
+    def poisoning_allocator(*layout):
+        allocate = real_allocator(*layout)
+        return lambda: allocate().fill_(torch.nan)
+
+    monkeypatch.setattr(memory, "allocator", poisoning_allocator)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+def _backend_fixture(*names):
+    marks = {"cuda": [pytest.mark.gpu]}
+
+    @pytest.fixture(params=[pytest.param(name, marks=marks.get(name, [])) for name in names])
+    def fixture(request):
+        is_emulated = request.param == "emulated"
+        with emulator.emulating() if is_emulated else contextlib.nullcontext():
+            yield BACKENDS[request.param]
+
+    return fixture
+
+
+backend = _backend_fixture("cpu", "emulated", "cuda")
+gpu_kernels = _backend_fixture("emulated", "cuda")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param

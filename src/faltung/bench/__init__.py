@@ -1,0 +1,1 @@
+"""Measuring faltung beside its peers. docs/benchmarks.md describes the method."""

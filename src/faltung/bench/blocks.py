@@ -1,0 +1,54 @@
+"""The residual blocks of three networks that rest on depthwise convolution, in plain torch."""
+
+from torch import Tensor, nn
+
+
+class ConvNextBlock(nn.Module):
+    """Liu et al., A ConvNet for the 2020s."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.depthwise = nn.Conv2d(channels, channels, 7, padding=3, groups=channels)
+        self.mix = nn.Sequential(
+            nn.LayerNorm(channels),
+            nn.Linear(channels, 4 * channels),
+            nn.GELU(),
+            nn.Linear(4 * channels, channels),
+        )
+
+    def forward(self, maps: Tensor) -> Tensor:
+        mixed = self.mix(self.depthwise(maps).movedim(1, -1))
+        return maps + mixed.movedim(-1, 1)
+
+
+class RepLKBlock(nn.Module):
+    """Ding et al., Scaling Up Your Kernels to 31x31: a large filter beside a small one."""
+
+    def __init__(self, channels: int, taps: int) -> None:
+        super().__init__()
+        self.norm = nn.BatchNorm2d(channels)
+        self.large = nn.Conv2d(channels, channels, taps, padding=taps // 2, groups=channels)
+        self.small = nn.Conv2d(channels, channels, 5, padding=2, groups=channels)
+        self.activation = nn.GELU()
+        self.project = nn.Conv2d(channels, channels, 1)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        normed = self.norm(maps)
+        return maps + self.project(self.activation(self.large(normed) + self.small(normed)))
+
+
+class MedNextBlock(nn.Module):
+    """Roy et al., MedNeXt: ConvNeXt's block for volumes."""
+
+    def __init__(self, channels: int, taps: int) -> None:
+        super().__init__()
+        self.branch = nn.Sequential(
+            nn.Conv3d(channels, channels, taps, padding=taps // 2, groups=channels),
+            nn.GroupNorm(channels, channels),
+            nn.Conv3d(channels, 2 * channels, 1),
+            nn.GELU(),
+            nn.Conv3d(2 * channels, channels, 1),
+        )
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps + self.branch(maps)

@@ -1,0 +1,81 @@
+"""The hardware and software under a measurement, and the most that the hardware can do."""
+
+import contextlib
+import functools
+import os
+import platform
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+import faltung
+from faltung.bench import timing
+from faltung.bench.results import Settings
+from faltung.runtime import cpu, nvrtc
+
+
+def versions() -> dict[str, str]:
+    found = {
+        "faltung": faltung.__version__,
+        "Python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "NumPy": metadata.version("numpy"),
+        "llvmlite": metadata.version("llvmlite"),
+    }
+    if cudnn := torch.cuda.is_available() and torch.backends.cudnn.version():
+        found["cuDNN"] = f"{cudnn // 10000}.{cudnn // 100 % 100}.{cudnn % 100}"
+    if compiler := nvrtc.version():
+        found["NVRTC"] = ".".join(map(str, compiler))
+    return found
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{_processor_name()}, {cpu.processor().name}, {torch.get_num_threads()} threads"
+
+
+def memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _processor_name() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
+
+
+@contextlib.contextmanager
+def peer_at_its_best() -> Iterator[None]:
+    """cuDNN tries all its kernels, and float32 means float32 on both sides."""
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
+        yield
+
+
+def floor_time(bytes_moved: int, operations: int, dtype: torch.dtype, settings: Settings) -> float:
+    """The time that a copy of the bytes takes, or a matrix product of the operations, if longer."""
+    return max(bytes_moved / _copy_rate(settings), operations / _product_rate(dtype, settings))
+
+
+@functools.cache
+def _copy_rate(settings: Settings) -> float:
+    """Bytes read and written in a second."""
+    elements = 2**28 if settings.device.type == "cuda" else 2**25
+    source = torch.rand(elements, device=settings.device)
+    target = torch.empty_like(source)
+    (time,) = timing.device_times([lambda: target.copy_(source)], settings)
+    return 2 * source.nbytes / time
+
+
+@functools.cache
+def _product_rate(dtype: torch.dtype, settings: Settings) -> float:
+    size = 8192 if settings.device.type == "cuda" else 1024
+    left, right, product = torch.randn(3, size, size, dtype=dtype, device=settings.device)
+    (time,) = timing.device_times([lambda: torch.mm(left, right, out=product)], settings)
+    return 2 * size**3 / time

@@ -1,0 +1,146 @@
+"""`faltung bench`"""
+
+import enum
+import fnmatch
+import re
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress
+from typer import Argument, Option
+
+from faltung.bench import depthwise, machine, models, results
+from faltung.bench.layers import Layer
+from faltung.bench.results import Row, Settings, Task
+from faltung.cli import terminal
+from faltung.cli.terminal import DeviceName, DeviceOption, duration
+from faltung.errors import ArgumentError
+
+
+class Family(enum.StrEnum):
+    DEPTHWISE = "depthwise"
+    MODELS = "models"
+
+
+class Dtype(enum.StrEnum):
+    FLOAT32 = "float32"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+
+
+_TASKS = {Family.DEPTHWISE: depthwise.tasks, Family.MODELS: models.tasks}
+_OWN = "A depthwise layer of your own"
+
+
+def _own_number(help: str) -> object:
+    return Option(min=1, help=help, rich_help_panel=_OWN)
+
+
+def bench(
+    family: Annotated[Family | None, Argument(help="All of them, if left out.")] = None,
+    case: Annotated[
+        list[str] | None, Option(help="Only cases with this name, or a pattern such as 'med*'.")
+    ] = None,
+    quick: Annotated[bool, Option("--quick", help="Smaller inputs, and fewer repeats.")] = False,
+    json: Annotated[Path | None, Option(help="Also record the rows in this file.")] = None,
+    device: DeviceOption = DeviceName.AUTO,
+    shape: Annotated[
+        str | None, Option(help="The input's, such as 32x64x56x56.", rich_help_panel=_OWN)
+    ] = None,
+    filter: Annotated[int | None, _own_number("Taps along each axis; 3 if left out.")] = None,
+    stride: Annotated[int | None, _own_number("Along each axis.")] = None,
+    dilation: Annotated[int | None, _own_number("Along each axis.")] = None,
+    multiplier: Annotated[int | None, _own_number("Outputs for each input channel.")] = None,
+    dtype: Annotated[
+        Dtype | None,
+        Option(help="bfloat16 on a GPU and float32 on a CPU, if left out.", rich_help_panel=_OWN),
+    ] = None,
+) -> None:
+    """Time faltung beside PyTorch, after checking each result."""
+    settings = Settings(terminal.resolve(device), quick)
+    if json is not None and (json.is_dir() or not json.parent.is_dir()):
+        raise ArgumentError(f"--json must name a file in a folder that exists, not {json}")
+    if shape is None:
+        if filter or stride or dilation or multiplier or dtype:
+            raise ArgumentError("a layer of your own needs --shape, such as --shape 32x64x56x56")
+        tasks = [
+            task for name in ([family] if family else Family) for task in _TASKS[name](settings)
+        ]
+    elif family == Family.MODELS:
+        raise ArgumentError("--shape describes a layer, so it goes with depthwise, not with models")
+    else:
+        dtype = dtype or (Dtype.BFLOAT16 if settings.device.type == "cuda" else Dtype.FLOAT32)
+        sizes = (filter or 3, stride or 1, dilation or 1, multiplier or 1)
+        layer = Layer("custom", _parse_shape(shape), *sizes, getattr(torch, dtype))
+        needed, present = layer.bytes_to_measure, machine.memory_bytes(settings.device)
+        if needed > present:
+            raise ArgumentError(
+                f"--shape {shape} needs about {needed >> 30:,} GiB with this filter and the "
+                f"reference, and the device has {present >> 30:,}"
+            )
+        tasks = [depthwise.task(layer, settings)]
+    tasks = _matching(tasks, case or ["*"])
+
+    described = {"device": machine.device_name(settings.device), **machine.versions()}
+    print(", ".join(f"{name} {value}" for name, value in described.items()), end="\n\n")
+    rows = _run(tasks)
+    if json is not None:
+        results.save(json, described, settings, rows)
+    if any(row.time is None for row in rows):
+        print("Some results were wrong, and have no time.")
+        raise typer.Exit(1)
+
+
+def _parse_shape(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9][0-9]{0,9}([x,][1-9][0-9]{0,9}){2,4}", text):
+        raise ArgumentError(
+            f"--shape takes batch, channels and one to three sizes, such as 32x64x56x56, "
+            f"not {text!r}"
+        )
+    return tuple(map(int, re.split("[x,]", text)))
+
+
+def _matching(tasks: list[Task], patterns: list[str]) -> list[Task]:
+    names = [task.name for task in tasks]
+    for pattern in patterns:
+        if not fnmatch.filter(names, pattern):
+            raise ArgumentError(f"--case {pattern!r} matches none of {', '.join(names)}")
+    return [task for task in tasks if any(fnmatch.fnmatch(task.name, p) for p in patterns)]
+
+
+def _run(tasks: list[Task]) -> list[Row]:
+    rows = []
+    console = Console(stderr=True)
+    columns = ("{task.description}", BarColumn(), MofNCompleteColumn())
+    for done, task in enumerate(tasks):
+        # A thread that redrew the line would take turns with the code being timed.
+        progress = Progress(*columns, console=console, auto_refresh=False, transient=True)
+        progress.add_task(f"Measuring {task.name}", total=len(tasks), completed=done)
+        with progress, machine.peer_at_its_best():
+            torch.manual_seed(0)
+            measured = task.measure()
+        _show(measured)
+        rows += measured
+    return rows
+
+
+def _show(rows: list[Row]) -> None:
+    title = f"{rows[0].case}: {rows[0].shape}, {rows[0].dtype}"
+    figures = ("faltung", "torch", "speed-up", "of floor", "error")
+    terminal.print_table(title, ("layout", "step", "algorithm"), figures, map(_cells, rows))
+
+
+def _cells(row: Row) -> list[str]:
+    return [
+        row.layout,
+        row.step,
+        row.algorithm,
+        "wrong" if row.time is None else duration(row.time),
+        duration(row.peer_time),
+        "none" if row.speedup is None else f"{row.speedup:.2f}x",
+        f"{row.floor_time / row.time:.0%}" if row.floor_time and row.time else "",
+        "" if row.error is None else f"{row.error:.0e}",
+    ]

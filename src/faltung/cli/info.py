@@ -1,0 +1,27 @@
+"""`faltung info`"""
+
+import torch
+
+from faltung.bench import machine
+from faltung.conv import select
+from faltung.runtime import cache, cuda
+
+
+def info() -> None:
+    """Print the devices, the versions, and the back ends that can run here."""
+    lines = machine.versions()
+    lines["cpu"] = f"{machine.device_name(torch.device('cpu'))}: LLVM kernels"
+    for index in range(torch.cuda.device_count()):
+        device = torch.device("cuda", index)
+        lack = cuda.unavailable(device)
+        kernels = f"torch only, since faltung {lack}" if lack else "NVRTC kernels"
+        name = f"{machine.device_name(device)}, {cuda.describe(device).architecture}"
+        lines[str(device)] = f"{name}: {kernels}"
+    if not torch.cuda.device_count():
+        lines["cuda"] = "torch finds no GPU"
+    lines["algorithms"] = ", ".join([*select.ALGORITHMS, "torch"])
+    if select.is_disabled():
+        lines["algorithms"] += f' ({select.DISABLING_VARIABLE} sends "auto" to torch)'
+    lines["cache"] = str(cache.directory())
+    for name, value in lines.items():
+        print(f"{name:<12}{value}")

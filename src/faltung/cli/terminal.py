@@ -1,0 +1,50 @@
+"""What the commands share: the choice of device, and how figures are shown."""
+
+import enum
+from collections.abc import Iterable, Sequence
+from typing import Annotated
+
+import torch
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from faltung.errors import ArgumentError
+
+
+class DeviceName(enum.StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+DeviceOption = Annotated[DeviceName, typer.Option(help="auto takes the GPU if there is one.")]
+
+
+def resolve(name: DeviceName) -> torch.device:
+    if name != DeviceName.CPU and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    if name == DeviceName.CUDA:
+        raise ArgumentError(
+            "--device cuda needs a GPU, and torch finds none; --device cpu would run"
+        )
+    return torch.device("cpu")
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e6:,.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:,.2f} ms"
+
+
+def print_table(
+    title: str, labels: Sequence[str], figures: Sequence[str], lines: Iterable[Sequence[str]]
+) -> None:
+    """Columns of labels, then of figures. No cell is cut short, however narrow the terminal."""
+    columns = [*map(Column, labels), *(Column(name, justify="right") for name in figures)]
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+    for line in lines:
+        table.add_row(*line)
+    console = Console(width=200, markup=False, highlight=False)
+    console.print(title, style="bold")
+    console.print(table)
+    console.print()

@@ -1,0 +1,93 @@
+"""Torch's compiler, and everything else that looks at operators rather than running them."""
+
+import pytest
+import torch
+from helpers import Layer
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
+
+import faltung
+from faltung.conv import custom_op
+from faltung.conv.epilogue import Activation
+from faltung.conv.problem import Pass, Step
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def block(input, depthwise, bias, pointwise):
+    maps = faltung.conv2d(input, depthwise, bias, padding="same", groups=8, activation="gelu")
+    maps = faltung.conv2d(maps, pointwise, padding=[(1, 0), (0, 1)], activation="relu")
+    return faltung.conv_transpose2d(
+        maps, depthwise, None, 2, [3, 3], groups=8, algorithm="depthwise"
+    )
+
+
+def operands(device, batch=2, size=40):
+    shapes = ((batch, 8, size, size + 1), (8, 1, 7, 7), (8,), (8, 8, 2, 2))
+    return [(torch.randn(shape, device=device) / 4).requires_grad_() for shape in shapes]
+
+
+def with_gradients(function, tensors):
+    output = function(*tensors)
+    return output, *torch.autograd.grad(output.square().mean(), tensors)
+
+
+@pytest.mark.parametrize("pass_", Pass)
+@pytest.mark.parametrize("layout", ["first", "last"])
+@pytest.mark.parametrize("algorithm", ["depthwise", "torch"])
+def test_opcheck(device, pass_, layout, algorithm):
+    layer = Layer((8, 9), 3, 2, 1, layout=layout, bias=True, residual="position")
+    input, weight, *extras = layer.tensors(device)
+    output = layer.random(layer.geometry.output_shape, device, layout)
+    tensors, activation = {
+        Pass.FORWARD: ((input, weight, *extras), Activation.RELU),
+        Pass.INPUT_GRADIENT: ((output, weight, None, None), Activation.IDENTITY),
+        Pass.WEIGHT_GRADIENT: ((input, output, None, None), Activation.IDENTITY),
+    }[pass_]
+    tensors = [tensor if tensor is None else tensor.requires_grad_() for tensor in tensors]
+    options = custom_op.flatten(Step(pass_, layer.geometry, algorithm, activation))
+    outcomes = torch.library.opcheck(torch.ops.faltung.convolution.default, (*tensors, *options))
+    assert set(outcomes.values()) == {"SUCCESS"}
+
+
+def test_inductor_compiles_a_whole_graph(device):
+    tensors = operands(device)
+    compiled = torch.compile(block, fullgraph=True)
+    results = with_gradients(compiled, tensors), with_gradients(block, tensors)
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+def test_sizes_become_dynamic_and_our_kernels_stay_in_the_graph(device):
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(block, backend=counter, fullgraph=True)
+    for batch, size in ((2, 40), (3, 44), (5, 51), (4, 64)):
+        tensors = operands(device, batch, size)
+        results = with_gradients(compiled, tensors), with_gradients(block, tensors)
+        torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    assert counter.frame_count == 2
+    assert str(counter.graphs[-1].graph).count("faltung.convolution") == 2
+
+
+def test_a_converted_model_compiles_under_autocast_and_exports(device):
+    layers = (torch.nn.Conv2d(8, 8, 7, padding=3, groups=8), torch.nn.ConvTranspose2d(8, 4, 2, 2))
+    model = faltung.convert(torch.nn.Sequential(*layers)).to(device)
+    input = operands(device)[0].detach()
+    torch.testing.assert_close(torch.export.export(model, (input,)).module()(input), model(input))
+    with torch.autocast(device, torch.bfloat16):
+        compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+        torch.testing.assert_close(compiled(input), model(input))
+
+
+@pytest.mark.parametrize("algorithm", ["auto", "depthwise", "torch"])
+def test_tensors_without_data(algorithm):
+    def shapes(device):
+        input, weight = operands(device)[:2]
+        output = faltung.conv2d(input, weight, stride=2, groups=8, algorithm=algorithm)
+        return output.shape, torch.autograd.grad(output.sum(), weight)[0].shape
+
+    assert shapes("meta") == ((2, 8, 17, 18), (8, 1, 7, 7))
+    with FakeTensorMode():
+        assert shapes("cpu") == ((2, 8, 17, 18), (8, 1, 7, 7))

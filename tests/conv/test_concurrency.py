@@ -1,0 +1,83 @@
+"""Threads, forked workers, streams and CUDA graphs."""
+
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.data import DataLoader
+
+import faltung
+from faltung.runtime import cpu
+
+
+def blur(input, weight):
+    return faltung.conv2d(input, weight, padding=2, groups=8, algorithm="depthwise")
+
+
+def assert_blurred(result, input, weight):
+    torch.testing.assert_close(
+        result, F.conv2d(input, weight, padding=2, groups=8), atol=1e-4, rtol=1e-5
+    )
+
+
+def test_threads_with_different_filters(device):
+    input, weights = (
+        torch.randn(2, 8, 45, 47, device=device),
+        torch.randn(64, 8, 1, 5, 5, device=device),
+    )
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda weight: blur(input, weight), weights.clone()))
+    for result, weight in zip(results, weights, strict=True):
+        assert_blurred(result, input, weight)
+
+
+def test_forked_loader_workers():
+    images, weight = torch.randn(4, 8, 64, 64), torch.randn(8, 1, 5, 5)
+    threads = torch.get_num_threads()
+    blur(images, weight)
+    assert torch.get_num_threads() == threads
+    with warnings.catch_warnings(action="ignore"):
+        loader = DataLoader(
+            images,
+            batch_size=2,
+            num_workers=2,
+            collate_fn=lambda batch: blur(torch.stack(batch), weight),
+            multiprocessing_context="fork",
+            timeout=120,
+        )
+        assert_blurred(torch.cat(list(loader)), images, weight)
+
+
+def test_without_openmp():
+    input, weight = torch.randn(4, 8, 64, 64), torch.randn(8, 1, 5, 5)
+    with mock.patch.object(cpu, "_torch_thread_pool", return_value=None):
+        assert_blurred(blur(input, weight), input, weight)
+
+
+@pytest.mark.gpu
+def test_the_current_stream_and_no_synchronisation():
+    input, weight = torch.zeros(2, 8, 45, 47, device="cuda"), torch.randn(8, 1, 5, 5, device="cuda")
+    blur(input.normal_(), weight)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        torch.cuda._sleep(2 * 10**9)
+        result = blur(input.normal_(), weight)
+        assert not stream.query()
+    torch.cuda.synchronize()
+    assert_blurred(result, input, weight)
+
+
+@pytest.mark.gpu
+def test_graph_capture_of_a_first_call():
+    input, weight = torch.zeros(3, 8, 22, 26, device="cuda"), torch.randn(8, 1, 5, 4, device="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = blur(input, weight)
+        gradient = faltung.conv2d_weight(input, weight.shape, result, padding=2, groups=8)
+    input.normal_()
+    graph.replay()
+    assert_blurred(result, input, weight)
+    expected = torch.nn.grad.conv2d_weight(input, weight.shape, result, padding=2, groups=8)
+    torch.testing.assert_close(gradient, expected, atol=1e-2, rtol=1e-4)

@@ -1,0 +1,95 @@
+"""Sizes at which launch limits and 32-bit arithmetic give out."""
+
+import emulator
+import pytest
+import torch
+from helpers import Layer, assert_close, check_passes
+
+import faltung
+from faltung.conv import reference
+from faltung.conv.gpu import launch
+from faltung.conv.problem import Pass
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"size": (3, 4), "batch": 65537, "groups": 2},
+        {"size": (3, 4), "batch": 1, "groups": 65537},
+        {"size": (600_000, 3), "batch": 1, "groups": 2},
+    ],
+    ids=["batch", "channels", "rows"],
+)
+def test_past_65535(device, sizes, layout):
+    check_passes(Layer(padding=1, layout=layout, **sizes), device)
+
+
+@pytest.mark.parametrize("taps", [3, 9])
+def test_64_bit_positions(monkeypatch, gpu_kernels, taps):
+    monkeypatch.setattr(launch, "_MOST_IN_32_BITS", 0)
+    emulator.forget_plans()
+    check_passes(Layer((17, 30), taps, padding=4, dtype=torch.float16), gpu_kernels.device)
+    emulator.forget_plans()
+
+
+def test_strides_past_2_to_the_31(backend):
+    """Pages that nothing touches cost nothing, so a few values can lie 8 GiB apart."""
+    storage = torch.empty(2**31 + 64, device=backend.device)
+    layer = Layer((4, 8), padding=1, groups=2)
+    input, weight, *_ = layer.tensors(backend.device)
+    spread = storage.as_strided(input.shape, (2**31, 32, 8, 1)).copy_(input)
+    output = faltung.conv2d(spread, weight, algorithm="depthwise", **layer.options)
+    assert_close(output, reference.compute(Pass.FORWARD, layer.geometry, input, weight))
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "taps", "outputs"),
+    [
+        ((1, 32, 400, 384, 256), 3, 1),
+        ((2, 16, 2**13, 2**13), 7, 1),
+        ((1, 2, 2**16 + 8, 2**15), 3, 1),
+        ((1, 1, 2**31 + 24), 4, 1),
+        ((1, 8, 9000, 8192), 3, 4),
+    ],
+    ids=["bytes", "exactly", "one plane", "one row", "output alone"],
+)
+def test_both_ends_of_2_to_the_31(shape, taps, outputs, channels_last):
+    """All is zero but the ends of the first spatial axis, so a small layer is the reference."""
+    batch, groups, _, *others = shape
+    end = 16
+    layer = Layer(
+        (2 * end, *others), taps, padding=((taps // 2, (taps - 1) // 2),) * len(shape[2:])
+    )
+    layer.batch, layer.groups, layer.outputs, layer.dtype = batch, groups, outputs, torch.bfloat16
+    geometry = layer.geometry
+
+    def ends(tensor):
+        return torch.cat([tensor[:, :, :end], tensor[:, :, -end:]], 2)
+
+    def stretched(small):
+        small[:, :, end // 2 : -end // 2] = 0
+        size = (batch, small.shape[1], *shape[2:])
+        large = small.new_zeros(size)
+        if channels_last:
+            large = large.view(batch, *shape[2:], -1).movedim(-1, 1)
+        large[:, :, :end], large[:, :, -end:] = small.split(end, 2)
+        return large
+
+    input, weight, gradient = (
+        torch.randn(size, dtype=layer.dtype, device="cuda")
+        for size in (geometry.input_shape, geometry.weight_shape, geometry.output_shape)
+    )
+    large_input = stretched(input).requires_grad_()
+    output = layer.function()(
+        large_input, weight.requires_grad_(), algorithm="depthwise", **layer.options
+    )
+    gradients = torch.autograd.grad(output, (large_input, weight), stretched(gradient))
+    assert not output[:, :, end:-end].any()
+    results = (ends(output), ends(gradients[0]), gradients[1])
+    operands = ((input, weight), (gradient, weight), (input, gradient))
+    for pass_, result, pair in zip(Pass, results, operands, strict=True):
+        assert_close(result, reference.compute(pass_, geometry, *pair), pass_)

@@ -1,0 +1,140 @@
+"""A layer, described in the tests' terms, and checking its passes against the reference."""
+
+import dataclasses
+from typing import NamedTuple
+
+import torch
+
+import faltung
+from faltung.conv import reference
+from faltung.conv.epilogue import Activation
+from faltung.conv.problem import Border, Geometry, Pass
+
+
+class Backend(NamedTuple):
+    name: str
+    device: str
+    dtypes: tuple
+
+
+GPU_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+BACKENDS = {
+    "cpu": Backend("cpu", "cpu", (torch.float32,)),
+    "emulated": Backend("emulated", "cpu", GPU_DTYPES),
+    "cuda": Backend("cuda", "cuda", GPU_DTYPES),
+}
+LAYOUTS = ("first", "last", "batch last", "sliced", "offset first", "offset last")
+
+
+def lay_out(tensor, layout):
+    """The same values, lying in memory in another way, with NaN in any gaps."""
+    if layout == "sliced":
+        larger = tensor.new_full([2 * size + 1 for size in tensor.shape], torch.nan)
+        return larger[(slice(1, None, 2),) * tensor.dim()].copy_(tensor)
+    innermost = {"last": 1, "offset last": 1, "batch last": 0}.get(layout, -1)
+    offset = layout.startswith("offset")
+    storage = tensor.new_full((tensor.numel() + 2 * offset,), torch.nan)
+    moved = storage[offset : offset + tensor.numel()].view(tensor.movedim(innermost, -1).shape)
+    return moved.movedim(-1, innermost).copy_(tensor)
+
+
+@dataclasses.dataclass
+class Layer:
+    """A number stands for every axis. `padding` is a number, or a (before, after) for each axis."""
+
+    size: tuple
+    taps: int | tuple = 3
+    stride: int | tuple = 1
+    padding: int | tuple = 0
+    dilation: int | tuple = 1
+    batch: int = 2
+    groups: int = 6
+    inputs: int = 1  # in each group
+    outputs: int = 1
+    border: str = "zeros"
+    layout: str = "first"
+    dtype: torch.dtype = torch.float32
+    bias: bool = False
+    residual: str | None = None  # a layout, or "position" for one that broadcasts
+    activation: str | None = None
+
+    @property
+    def geometry(self):
+        def per_axis(value):
+            return value if isinstance(value, tuple) else (value,) * len(self.size)
+
+        pairs = [p if isinstance(p, tuple) else (p, p) for p in per_axis(self.padding)]
+        return Geometry(
+            (self.batch, self.groups * self.inputs, *self.size),
+            (self.groups * self.outputs, self.inputs, *per_axis(self.taps)),
+            per_axis(self.stride),
+            per_axis(self.dilation),
+            *zip(*pairs, strict=True),
+            self.groups,
+            Border(self.border),
+        )
+
+    @property
+    def options(self):
+        geometry = self.geometry
+        return {
+            "stride": geometry.stride,
+            "padding": tuple(zip(geometry.before, geometry.after, strict=True)),
+            "dilation": geometry.dilation,
+            "groups": self.groups,
+            "padding_mode": self.border,
+        }
+
+    def function(self, pattern="conv{}d"):
+        return getattr(faltung, pattern.format(len(self.size)))
+
+    def random(self, shape, device, layout=None):
+        values = torch.randn(shape).to(device, self.dtype)
+        return values if layout is None else lay_out(values, layout)
+
+    def tensors(self, device):
+        """input, weight, bias and residual."""
+        geometry = self.geometry
+        output_shape = geometry.output_shape
+        residual = None
+        if self.residual == "position":
+            residual = self.random(output_shape[2:], device)
+        elif self.residual:
+            residual = self.random(output_shape, device, self.residual)
+        return (
+            self.random(geometry.input_shape, device, self.layout),
+            self.random(geometry.weight_shape, device, self.layout),
+            self.random(output_shape[1:2], device) if self.bias else None,
+            residual,
+        )
+
+
+def assert_close(result, expected, pass_=Pass.FORWARD):
+    assert result.shape == expected.shape
+    # The limits are for a typical sum. Among a few, each may happen to nearly cancel.
+    floor = 1 if expected.numel() < 32 else 0
+    difference = (result.detach().double() - expected).norm()
+    limit = reference.error_limit(pass_, result.dtype)
+    assert difference <= limit * max(expected.norm(), floor * 4), pass_
+
+
+def check_passes(layer, device, algorithm="depthwise"):
+    """The fused forward pass, then both gradients of the plain one, as autograd gets them."""
+    geometry = layer.geometry
+    input, weight, bias, residual = layer.tensors(device)
+    options = {**layer.options, "algorithm": algorithm}
+    output = layer.function()(
+        input, weight, bias, residual=residual, activation=layer.activation, **options
+    )
+    activation = Activation(layer.activation or "identity")
+    assert (output.dtype, output.device) == (input.dtype, input.device)
+    assert_close(
+        output, reference.compute(Pass.FORWARD, geometry, input, weight, bias, residual, activation)
+    )
+
+    gradient = layer.random(output.shape, device, layer.layout)
+    output = layer.function()(input.requires_grad_(), weight.requires_grad_(), bias, **options)
+    results = torch.autograd.grad(output, (input, weight), gradient)
+    operands = {Pass.INPUT_GRADIENT: (gradient, weight), Pass.WEIGHT_GRADIENT: (input, gradient)}
+    for result, (pass_, pair) in zip(results, operands.items(), strict=True):
+        assert_close(result, reference.compute(pass_, geometry, *pair), pass_)

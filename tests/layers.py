@@ -1,0 +1,56 @@
+"""Layers chosen to reach each branch of the tile rules, and each known trap."""
+
+from helpers import Layer
+from torch import bfloat16, float16
+
+EVERYWHERE = {
+    "one channel, channels last": Layer((9, 11), groups=1, layout="last"),
+    "every other row and column": Layer((9, 11), padding=1, layout="sliced"),
+    "odd offset": Layer((8, 16), padding=1, groups=8, layout="offset last", residual="offset last"),
+    "stride leaves a remainder": Layer((8, 8), 3, stride=2),
+    "stride past the filter": Layer((17, 26), 2, stride=(8, 5)),
+    "filter larger than the map": Layer((14, 14), 27, padding=13, groups=2),
+    "padding past the filter": Layer((5, 6), 2, padding=7),
+    "causal": Layer((67,), 4, padding=((3, 0),), bias=True, activation="silu"),
+    "long filter": Layer((300,), 257, padding=((256, 0),), groups=2),
+    "a single position": Layer((1, 1), 1, groups=20, layout="last", bias=True),
+    "one column": Layer((40, 1), (5, 1), padding=((2, 2), (0, 0))),
+    "one column, strided across": Layer((40, 1), (5, 1), stride=(1, 2), dilation=(1, 3)),
+    "wide dilation": Layer((33, 33), 3, padding=12, dilation=12, groups=3),
+    "stride and dilation share a factor": Layer((7, 20, 21), 3, 2, 2, 2, groups=3),
+    "multiplier": Layer((9, 10), padding=1, outputs=3, groups=7, layout="last", bias=True),
+    "many inputs, one output": Layer((9, 10), padding=1, inputs=5, groups=2),
+    "circular by a whole turn": Layer((4, 5), 3, padding=((4, 4), (5, 5)), border="circular"),
+    "replicated far out": Layer((3, 2), 3, padding=9, border="replicate", layout="last"),
+}
+
+_LAST = {"layout": "last", "groups": 8}
+TILES = {
+    "3x3 first": Layer((20, 24), 3, padding=1, dtype=bfloat16, residual="first"),
+    "3x3 first, odd": Layer((19, 21), 3, padding=1, dtype=float16),
+    "3x3 last": Layer((9, 10), 3, padding=1, dtype=bfloat16, residual="last", **_LAST),
+    "3x3 last, many channels": Layer((5, 6), 3, padding=1, groups=300, layout="last"),
+    "5x5 strided first": Layer((24, 32), 5, 2, 2, dtype=bfloat16),
+    "5x5 strided last": Layer((15, 16), 5, 2, 2, dtype=float16, **_LAST),
+    "7x7 first": Layer((12, 16), 7, padding=3),
+    "7x7 last": Layer((8, 8), 7, padding=3, dtype=bfloat16, **_LAST),
+    "7x7 last, on 14x14": Layer((14, 14), 7, padding=3, dtype=bfloat16, **_LAST),
+    "11x11 last": Layer((12, 12), 11, padding=5, **_LAST),
+    "31x31 first": Layer((20, 24), 31, padding=15, groups=2),
+    "3x3x3 last": Layer((5, 6, 7), 3, padding=1, dtype=bfloat16, **_LAST),
+    "line first": Layer((128,), 4, padding=((3, 0),), dtype=bfloat16),
+    "line last": Layer((50,), 31, padding=15, dtype=float16, **_LAST),
+}
+
+BANDED = {
+    "7x7": Layer((32, 56), 7, padding=3, groups=2, dtype=bfloat16, bias=True, activation="relu"),
+    "13x13, odd": Layer((27, 33), 13, padding=6, groups=2, dtype=float16, residual="position"),
+    "13x13, from channels last": Layer((14, 14), 13, padding=6, dtype=bfloat16, layout="last"),
+    "31x31": Layer((40, 28), 31, padding=15, groups=2, batch=1, dtype=float16, residual="first"),
+    "even and dilated": Layer(
+        (37, 72), (8, 12), dilation=(3, 2), padding=7, groups=2, dtype=float16
+    ),
+    "reflected": Layer((30, 32), 9, padding=4, groups=2, border="reflect", dtype=float16),
+    "multiplier": Layer((16, 32), 7, padding=3, groups=2, outputs=2, dtype=float16),
+    "5x5x5": Layer((4, 32, 64), 5, (2, 1, 1), 2, groups=2, batch=1, dtype=bfloat16),
+}

@@ -1,0 +1,118 @@
+"""The `faltung` command, and what importing the package costs."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import faltung
+from faltung import cli
+from faltung.bench.results import Row
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def command(line, *more):
+        monkeypatch.setattr(sys, "argv", ["faltung", *line.split(), *map(str, more)])
+        with pytest.raises(SystemExit) as exit:
+            cli.main()
+        return exit.value.code, capsys.readouterr().out
+
+    return command
+
+
+def test_importing_loads_no_back_end():
+    code = "import sys, torch, faltung; print(torch.cuda.is_initialized(), *sys.modules)"
+    started, *modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert started == "False"
+    assert not {"llvmlite", "triton", "cuda.bindings.nvrtc", "torch._dynamo", "typer"} & set(
+        modules
+    )
+
+
+def test_info(run):
+    code, output = run("info")
+    assert code == 0
+    assert all(
+        text in output for text in (faltung.__version__, torch.__version__, "depthwise, torch")
+    )
+
+
+def test_bench_of_ones_own_shape(run, device, tmp_path):
+    path = tmp_path / "résumé.json"
+    code, output = run(
+        f"bench --device {device} --quick --shape 2x16x40x48 --filter 7 --json", path
+    )
+    assert code == 0
+    assert "custom: 2x16x40x48, filter 7" in output
+    record = json.loads(path.read_text())
+    assert record["machine"]["torch"] == torch.__version__
+    rows = {(row["layout"], row["step"]): Row(**row) for row in record["rows"]}
+    assert len(rows) == 9
+    assert all(row.algorithm == "depthwise" and 0 < row.error < 5e-3 for row in rows.values())
+    steps = ("forward", "input gradient", "weight gradient")
+    for side in ("time", "peer_time"):
+        times = [
+            [getattr(rows[f"channels {f}", step], side) for f in ("first", "last")]
+            for step in steps
+        ]
+        assert getattr(rows["best of both", "all passes"], side) == pytest.approx(
+            sum(map(min, times))
+        )
+
+
+def test_bench_filters_cases(run, device):
+    code, output = run(f"bench --device {device} --quick --case *-dw7-14 --case mednext-stage")
+    assert code == 0
+    titles = [line.split(":")[0] for line in output.splitlines() if ": " in line]
+    assert titles == ["convnext-dw7-14", "mednext-stage"]
+
+
+def test_a_wrong_result_has_no_time(run, monkeypatch, tmp_path):
+    real = faltung.conv.functional.call
+    monkeypatch.setattr(
+        faltung.conv.functional, "call", lambda *arguments: real(*arguments) * 1.001
+    )
+    code, output = run(
+        "bench --device cpu --quick --shape 2x16x40x48 --filter 7 --json", tmp_path / "f"
+    )
+    assert code == 1
+    assert "wrong" in output
+    assert {row["time"] for row in json.loads((tmp_path / "f").read_text())["rows"]} == {None}
+
+
+def test_torch_is_credited_with_no_speed_up(run, monkeypatch):
+    monkeypatch.setenv("FALTUNG_DISABLE", "1")
+    _, output = run("bench --device cpu --quick --shape 2x16x40x48")
+    assert output.count(" none ") == 9
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("bench --shape 2x3", "--shape takes batch, channels and one to three sizes"),
+        ("bench --shape 2x0x8", "--shape takes batch, channels and one to three sizes"),
+        ("bench --shape 99999x99999x99999x9", "--shape 99999x99999x99999x9 needs about"),
+        ("bench --shape 2x4x8 --filter 100000000000", "needs about"),
+        ("bench --filter 3", "needs --shape"),
+        ("bench models --shape 2x4x8", "goes with depthwise"),
+        ("bench --case resnet", "--case 'resnet' matches none of "),
+        ("bench --json no/such/folder.json", "--json must name a file in a folder that exists"),
+    ],
+)
+def test_bad_input_gets_one_line(run, line, message):
+    code, output = run(line)
+    assert message in code
+    assert "\n" not in code
+    assert output == ""
+
+
+def test_demo(run, device):
+    code, output = run(f"demo --device {device}")
+    assert code == 0
+    lines = {line.split()[0]: line.split() for line in output.splitlines() if line.strip()}
+    assert lines["replk1.large"][1:3] == ["31x31", "depthwise"]
+    assert lines["stem"][1:3] == ["4x4", "torch"]
+    assert float(lines["whole"][-1]) < 1e-4
