@@ -192,8 +192,8 @@ def _padding(padding: Any, size: Shape, reaches: Shape, stride: Shape) -> tuple[
     if isinstance(padding, str):
         if one_of("padding", padding, ("valid", "same")) == "valid":
             return (0,) * dims, (0,) * dims
-        totals: list[Any] = [
-            torch.sym_max(taps - 1 - (length - 1) % step, 0)
+        totals = [
+            max(taps - 1 - (length - 1) % step, 0)
             for length, taps, step in zip(size, reaches, stride, strict=True)
         ]
         return tuple(total // 2 for total in totals), tuple((total + 1) // 2 for total in totals)

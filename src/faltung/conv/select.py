@@ -11,6 +11,7 @@ from faltung.errors import ArgumentError
 # `declines`, `unavailable`, `loses`, `technique` and `prepare`.
 ALGORITHMS = {"depthwise": depthwise}
 _NAMES = ("auto", *ALGORITHMS, "torch")
+_PASSES = tuple(Pass)  # The compiler of torch 2.11 cannot iterate over an enum.
 DISABLING_VARIABLE = "FALTUNG_DISABLE"
 _TURNED_OFF = f"is turned off by {DISABLING_VARIABLE}"
 
@@ -46,5 +47,5 @@ def choose(
 
 def leaves_to_torch(problem: Problem, algorithm: str, ask_machine: bool = True) -> bool:
     """Whether torch runs this pass and both of its derivatives, and so may differentiate it too."""
-    passes = [Problem(pass_, problem.geometry, problem.first, problem.second) for pass_ in Pass]
+    passes = [Problem(pass_, problem.geometry, problem.first, problem.second) for pass_ in _PASSES]
     return all(choose(each, algorithm, ask_machine)[0] == "torch" for each in passes)
