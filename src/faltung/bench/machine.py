@@ -69,7 +69,8 @@ def _copy_rate(settings: Settings) -> float:
     elements = 2**28 if settings.device.type == "cuda" else 2**25
     source = torch.rand(elements, device=settings.device)
     target = torch.empty_like(source)
-    (time,) = timing.device_times([lambda: target.copy_(source)], settings)
+    # In a CUDA graph `copy_` goes to a copy engine, which is a third slower than a kernel.
+    (time,) = timing.device_times([lambda: torch.neg(source, out=target)], settings)
     return 2 * source.nbytes / time
 
 

@@ -3,6 +3,7 @@
 import enum
 import fnmatch
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -86,9 +87,12 @@ def bench(
 
     described = {"device": machine.device_name(settings.device), **machine.versions()}
     print(", ".join(f"{name} {value}" for name, value in described.items()), end="\n\n")
-    rows = _run(tasks)
-    if json is not None:
-        results.save(json, described, settings, rows)
+    rows: list[Row] = []
+    for measured in _measure(tasks):
+        _show(measured)
+        rows += measured
+        if json is not None:  # after each case, so that an interrupted run keeps what it has
+            results.save(json, described, settings, rows)
     if any(row.time is None for row in rows):
         print("Some results were wrong, and have no time.")
         raise typer.Exit(1)
@@ -111,8 +115,7 @@ def _matching(tasks: list[Task], patterns: list[str]) -> list[Task]:
     return [task for task in tasks if any(fnmatch.fnmatch(task.name, p) for p in patterns)]
 
 
-def _run(tasks: list[Task]) -> list[Row]:
-    rows = []
+def _measure(tasks: list[Task]) -> Iterator[list[Row]]:
     console = Console(stderr=True)
     columns = ("{task.description}", BarColumn(), MofNCompleteColumn())
     for done, task in enumerate(tasks):
@@ -122,9 +125,7 @@ def _run(tasks: list[Task]) -> list[Row]:
         with progress, machine.peer_at_its_best():
             torch.manual_seed(0)
             measured = task.measure()
-        _show(measured)
-        rows += measured
-    return rows
+        yield measured
 
 
 def _show(rows: list[Row]) -> None:

@@ -56,7 +56,8 @@ def _fake(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     first, second, _, residual, *options = inputs
-    derivatives.save(ctx, _unflatten(tuple(options)), first, second, residual, output)
+    step = _unflatten(tuple(options))
+    derivatives.save(ctx, step, Operand.of(output), first, second, residual, output)
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

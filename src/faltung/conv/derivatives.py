@@ -32,12 +32,16 @@ RULES = {
 
 
 def save(
-    ctx: Any, step: Step, first: Tensor, second: Tensor, residual: Tensor | None, result: Tensor
+    ctx: Any,
+    step: Step,
+    layout: Operand,
+    first: Tensor,
+    second: Tensor,
+    residual: Tensor | None,
+    result: Tensor,
 ) -> None:
     """Keep on an autograd context what `backward` will need, and no tensor that it will not."""
-    ctx.step = step
-    ctx.residual_shape = None if residual is None else residual.shape
-    ctx.result_strides = result.stride()
+    ctx.call = (step, layout, None if residual is None else residual.shape)
     ctx.save_for_backward(
         first if second.requires_grad else None,
         second if first.requires_grad else None,
@@ -47,27 +51,24 @@ def save(
 
 def backward(ctx: Any, gradient: Tensor, run: RunStep) -> Gradients:
     """The gradients of (first, second, bias, residual), which are the context's first inputs."""
-    step: Step = ctx.step
+    step, layout, residual_shape = ctx.call
     first, second, result = ctx.saved_tensors
+    needs_first, needs_second, needs_bias, needs_residual = ctx.needs_input_grad[:4]
     if result is not None:
         gradient = epilogue.gradient_before(step.activation, gradient, result)
-    if gradient.stride() != ctx.result_strides:
+    if gradient.stride() != layout.strides:
         # One copy here saves one in each pass, and gives the input's gradient the input's format.
-        layout = Operand.of(gradient)._replace(strides=ctx.result_strides)
         gradient = in_format(gradient, layout.is_channels_last)
     operands = (first, second, gradient)
-    first_gradient, second_gradient = (
-        run(Step(pass_, step.geometry, step.algorithm), operands[left], operands[right], None, None)
-        if needed
-        else None
-        for needed, (pass_, left, right) in zip(
-            ctx.needs_input_grad, RULES[step.pass_], strict=False
-        )
-    )
-    needs_bias, needs_residual = ctx.needs_input_grad[2:4]
+
+    def derive(pass_: Pass, left: int, right: int) -> Tensor:
+        derivative = Step(pass_, step.geometry, step.algorithm)
+        return run(derivative, operands[left], operands[right], None, None)
+
+    first_rule, second_rule = RULES[step.pass_]
     return (
-        first_gradient,
-        second_gradient,
+        derive(*first_rule) if needs_first else None,
+        derive(*second_rule) if needs_second else None,
         gradient.sum((0, *range(2, gradient.dim()))) if needs_bias else None,
-        gradient.sum_to_size(ctx.residual_shape) if needs_residual else None,
+        gradient.sum_to_size(residual_shape) if needs_residual else None,
     )

@@ -25,14 +25,10 @@ def run_planned(
     request: object, first: Any, second: Any, bias: Any, residual: Any
 ) -> Tensor | None:
     """The short way, if an equal call has gone it before. The arguments may be anything."""
-    if is_compiling() or _len_torch_dispatch_stack() or _is_transformed():
+    if _is_watched():
         return None
     plan = plans.find(request, first, second, bias, residual)
-    if plan is None:
-        return None
-    if plan.is_torch or not _needs_gradient(first, second, bias, residual):
-        return plan.run(first, second, bias, residual)
-    return _run_with_gradient(plan, first, second, bias, residual)
+    return None if plan is None else _run_plan(plan, first, second, bias, residual)
 
 
 def run(
@@ -42,17 +38,9 @@ def run(
     result = run_planned(request, *tensors)
     if result is not None:
         return result
-    if (
-        is_compiling()
-        or _len_torch_dispatch_stack()
-        or _is_transformed()
-        or not _are_plain(*tensors)
-    ):
+    if _is_watched() or not _are_plain(*tensors):
         return _run_as_operator(request, *tensors)
-    plan = plans.get(request, *tensors)
-    if plan.is_torch or not _needs_gradient(*tensors):
-        return plan.run(*tensors)
-    return _run_with_gradient(plan, *tensors)
+    return _run_plan(plans.get(request, *tensors), *tensors)
 
 
 def describe(
@@ -78,7 +66,7 @@ class _Convolution(torch.autograd.Function):
         plan: Plan,
     ) -> Tensor:
         result = plan.run(first, second, bias, residual)
-        derivatives.save(ctx, plan.step, first, second, residual, result)
+        derivatives.save(ctx, plan.step, plan.result, first, second, residual, result)
         return result
 
     @staticmethod
@@ -90,9 +78,11 @@ class _Convolution(torch.autograd.Function):
 _apply = super(torch.autograd.Function, _Convolution).apply
 
 
-def _run_with_gradient(
+def _run_plan(
     plan: Plan, first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
 ) -> Tensor:
+    if plan.is_torch or not _needs_gradient(first, second, bias, residual):
+        return plan.run(first, second, bias, residual)
     if plan.step.activation in NEED_THEIR_INPUT:
         return _run_unfused(plan.step, first, second, bias, residual)
     return _apply(first, second, bias, residual, plan)
@@ -135,6 +125,11 @@ def _are_plain(*tensors: Tensor | None) -> bool:
         for tensor in tensors
         if tensor is not None
     )
+
+
+def _is_watched() -> bool:
+    """Whether anything needs to see the call as an operator."""
+    return is_compiling() or _len_torch_dispatch_stack() > 0 or _is_transformed()
 
 
 def _is_transformed() -> bool:

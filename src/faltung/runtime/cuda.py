@@ -1,8 +1,9 @@
 """Loading kernels onto a GPU, and launching them on torch's current stream."""
 
-import ctypes
+import array
 import functools
 import threading
+from struct import Struct
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ import torch
 from faltung.runtime import nvrtc, words
 
 _OLDEST_CAPABILITY = (8, 0)
-_MOST_POINTERS = 8
+_POINTER_WRITERS = [Struct(f"{count}Q").pack_into for count in range(8)]
 
 
 class Gpu(NamedTuple):
@@ -55,32 +56,29 @@ class Launch:
     ) -> None:
         from cuda.bindings import driver
 
-        self._driver = driver
+        self._get_context, self._enqueue = driver.cuCtxGetCurrent, driver.cuLaunchKernel
         self._device_index = device.index
         self._context = _primary_context(device.index)
-        self._kernel_and_grid = (_load(program, device), blocks, 1, 1, threads, 1, 1)
-        job_words = tuple(words.flatten(job))
-        self._job = (ctypes.c_int64 * len(job_words))(*job_words)
-        self._pointers: Any = (ctypes.c_uint64 * _MOST_POINTERS)()
-        self._arguments = (ctypes.c_void_p * 2)(
-            ctypes.addressof(self._pointers), ctypes.addressof(self._job)
-        )
-        self._arguments_address = ctypes.addressof(self._arguments)
+        self._kernel_and_grid = (_load(program, device), blocks, 1, 1, threads, 1, 1, 0)
+        self._job = array.array("q", words.flatten(job))
+        self._pointers = array.array("Q", [0] * len(_POINTER_WRITERS))
+        structs = (self._pointers, self._job)
+        self._arguments = array.array("Q", [struct.buffer_info()[0] for struct in structs])
+        self._arguments_address = self._arguments.buffer_info()[0]
         # The driver copies the arguments during the launch call, with the GIL released.
         self._lock = threading.Lock()
 
     def __call__(self, *pointers: int) -> None:
-        driver = self._driver
         # A fresh thread has no current context, and one that uses another GPU has the wrong one.
-        if int(driver.cuCtxGetCurrent()[1]) != self._context:
+        if int(self._get_context()[1]) != self._context:
             with _Current(self._context):
                 return self(*pointers)
         stream = torch._C._cuda_getCurrentRawStream(self._device_index)
         with self._lock:
-            self._pointers[: len(pointers)] = pointers
-            _checked(
-                driver.cuLaunchKernel(*self._kernel_and_grid, 0, stream, self._arguments_address, 0)
-            )
+            _POINTER_WRITERS[len(pointers)](self._pointers, 0, *pointers)
+            answer = self._enqueue(*self._kernel_and_grid, stream, self._arguments_address, 0)
+        if answer[0]:
+            _checked(answer)
         return None
 
 

@@ -21,6 +21,11 @@ def allocator(
 ) -> Allocator:
     """A function that returns a new, uninitialised tensor. `strides` must leave no gaps."""
     allocate = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    if device.type == "cuda":
+        # What torch's compiler calls: it saves a tenth of a call, but knows only the current GPU.
+        quickly, current = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice  # type: ignore[attr-defined]
+        index = device.index
+        return lambda: quickly(shape, strides, dtype) if current() == index else allocate()
     is_large = math.prod(shape) * dtype.itemsize >= _LARGE_BYTES
     if is_large and device.type == "cpu" and hasattr(mmap, "MADV_HUGEPAGE"):
         return lambda: _in_huge_pages(allocate())

@@ -10,7 +10,7 @@ from torch import Tensor
 from faltung.conv.cut import Cut, ceil_div
 from faltung.conv.problem import Border
 from faltung.conv.stencil import Apply, Map, Stencil, View, Weights
-from faltung.runtime import cuda, nvrtc
+from faltung.runtime import cuda, memory, nvrtc
 
 WARP_SIZE = 32
 SHARED_BYTES = 48 * 1024  # what a block can declare statically, on every card
@@ -101,9 +101,10 @@ def prepare_weights(stencil: Stencil, kernel: Kernel, sums_per_block: int) -> We
     program = nvrtc.Program.of(_FOLDER / "sum_parts.cu", Scalar=stencil.dtype, kWarps=_SUM_WARPS)
     sum_blocks = ceil_div(shape[1], WARP_SIZE)
     add_up = cuda.Launch(program, stencil.device, sum_blocks, _SUM_WARPS * WARP_SIZE, shape)
+    new_partial_sums = memory.allocator(shape, (shape[1], 1), torch.float32, stencil.device)
 
     def weights(source: Tensor, target: Tensor, gradient: Tensor) -> None:
-        partial_sums = torch.empty(shape, dtype=torch.float32, device=stencil.device)
+        partial_sums = new_partial_sums()
         accumulate(source.data_ptr(), target.data_ptr(), partial_sums.data_ptr())
         add_up(partial_sums.data_ptr(), gradient.data_ptr())
 
