@@ -147,5 +147,5 @@ def _total(layout: str, ours: list[Row], peers: list[Row]) -> Row:
         time=sum(times) if len(times) == len(ours) else None,
         peer_time=sum(row.peer_time for row in peers),
         floor_time=sum(row.floor_time or 0 for row in ours),
-        error=max(row.error or 0 for row in ours),
+        error=reference.worst(row.error or 0 for row in ours),
     )

@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -62,8 +63,8 @@ def _measure(
         steps = [_training_step(rival, input, dtype) for rival in rivals]
         for step in steps:
             step()
-        ours, peers = map(_gradients, rivals)
-        error = reference.error(ours, peers.double())
+        pairs = zip(*map(_depthwise_gradients, rivals), strict=True)
+        error = reference.worst(reference.error(ours, peers.double()) for ours, peers in pairs)
         time, peer_time = timing.wall_times(steps, settings)
         labels = (name, "x".join(map(str, input_shape)), dtype_name(dtype), layout, "training step")
         is_right = error <= _ERROR_LIMITS[dtype]
@@ -84,5 +85,7 @@ def _training_step(model: nn.Module, input: Tensor, dtype: torch.dtype) -> timin
     return step
 
 
-def _gradients(model: nn.Module) -> Tensor:
-    return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+def _depthwise_gradients(model: nn.Module) -> list[Any]:
+    """Each has been through every pass of the layers around it."""
+    layers = [layer for layer in model.modules() if getattr(layer, "groups", 1) > 1]
+    return [layer.get_parameter("weight").grad for layer in layers]

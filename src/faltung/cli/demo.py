@@ -94,7 +94,9 @@ def _compare(before: nn.Module, after: nn.Module, input: Tensor, settings: Setti
         return output, *torch.autograd.grad(output, (input, *module.parameters()), gradient)
 
     pairs = zip(both_ways(after), both_ways(before), strict=True)
-    error = max(reference.error(ours, theirs.detach().double()) for ours, theirs in pairs)
+    error = reference.worst(
+        reference.error(ours, theirs.detach().double()) for ours, theirs in pairs
+    )
     calls = [functools.partial(both_ways, module) for module in (before, after)]
     torch_time, time = timing.wall_times(calls, settings)
     return [duration(torch_time), duration(time), f"{torch_time / time:.1f}x", f"{error:.0e}"]

@@ -12,6 +12,7 @@ from faltung.conv.layout import Operand
 from faltung.conv.problem import Border, Pass, Problem, Run
 from faltung.conv.stencil import Apply, Stencil, Weights, axes_of, map_of
 from faltung.runtime import cuda, memory
+from faltung.runtime.memory import Allocator
 
 _GPU_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _DTYPES = {"cuda": _GPU_DTYPES, "meta": _GPU_DTYPES, "cpu": (torch.float32,)}
@@ -33,8 +34,8 @@ class Backend(Protocol):
 
     def prefers_channels_first(self, transposed: Stencil) -> bool: ...
     def technique(self, stencil: Stencil) -> str: ...
-    def prepare_apply(self, stencil: Stencil) -> Apply: ...
-    def prepare_weights(self, stencil: Stencil) -> Weights: ...
+    def prepare_apply(self, stencil: Stencil, new_target: Allocator) -> Apply: ...
+    def prepare_weights(self, stencil: Stencil, new_gradient: Allocator) -> Weights: ...
 
 
 def declines(problem: Problem) -> str | None:
@@ -159,47 +160,41 @@ def _arrange(problem: Problem) -> tuple[Stencil, Operand, Operand]:
 
 def _prepare_apply(problem: Problem) -> Run:
     stencil, source_layout, target_layout = _arrange(problem)
-    apply = _backend(problem.device).prepare_apply(stencil)
+    apply = _backend(problem.device).prepare_apply(stencil, _allocator(target_layout))
     copy_source = source_layout != problem.first
     copy_target = target_layout != problem.result
-    new_source, new_target, new_result = map(
-        _allocator, (source_layout, target_layout, problem.result)
-    )
+    new_source, new_result = map(_allocator, (source_layout, problem.result))
 
     def run(source: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
         if copy_source:
             source = new_source().copy_(source)
         if bias is not None:
             bias = bias.contiguous()
-        target = new_target()
-        apply(source, weight.contiguous(), bias, residual, target)
+        target = apply(source, weight.contiguous(), bias, residual)
         return new_result().copy_(target) if copy_target else target
 
-    return run
+    is_ready = problem.second.is_contiguous and (problem.bias is None or problem.bias.is_contiguous)
+    return apply if is_ready and not (copy_source or copy_target) else run
 
 
 def _prepare_weights(problem: Problem) -> Run:
     stencil, source_layout, target_layout = _arrange(problem)
-    weights = _backend(problem.device).prepare_weights(stencil)
+    weights = _backend(problem.device).prepare_weights(stencil, _allocator(problem.result))
     copy_source = source_layout != problem.first
     copy_target = target_layout != problem.second
-    new_source, new_target, new_result = map(
-        _allocator, (source_layout, target_layout, problem.result)
-    )
+    new_source, new_target = map(_allocator, (source_layout, target_layout))
 
     def run(source: Tensor, target: Tensor, *_: Tensor | None) -> Tensor:
         if copy_source:
             source = new_source().copy_(source)
         if copy_target:
             target = new_target().copy_(target)
-        gradient = new_result()
-        weights(source, target, gradient)
-        return gradient
+        return weights(source, target)
 
     return run
 
 
-def _allocator(operand: Operand) -> memory.Allocator:
+def _allocator(operand: Operand) -> Allocator:
     return memory.allocator(operand.shape, operand.strides, operand.dtype, operand.device)
 
 

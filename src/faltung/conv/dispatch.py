@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from faltung.conv import custom_op, derivatives, epilogue, plans, select, with_torch
 from faltung.conv.epilogue import NEED_THEIR_INPUT, Activation
@@ -129,7 +129,7 @@ def _are_plain(*tensors: Tensor | None) -> bool:
 
 def _is_watched() -> bool:
     """Whether anything needs to see the call as an operator."""
-    return is_compiling() or _len_torch_dispatch_stack() > 0 or _is_transformed()
+    return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0 or _is_transformed()
 
 
 def _is_transformed() -> bool:

@@ -37,6 +37,11 @@ class Operand(NamedTuple):
         spatial = [stride for size, stride in axes if size > 1] or self.strides[2:]
         return all(self.strides[1] < stride for stride in spatial)
 
+    @property
+    def is_contiguous(self) -> bool:
+        axes = zip(self.shape, self.strides, self.dense(channels_last=False).strides, strict=True)
+        return all(size == 1 or stride == dense for size, stride, dense in axes)
+
     def dense(self, channels_last: bool, shape: Shape | None = None) -> "Operand":
         """A fresh tensor of this kind, without gaps, in the given format."""
         shape = self.shape if shape is None else shape

@@ -1,7 +1,7 @@
 """The definition of each pass, in float64 and with no convolution routine: the tests' oracle."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -31,6 +31,11 @@ def error(result: Tensor, expected: Tensor) -> float:
     """‖result - expected‖ / ‖expected‖. A NaN in `result` gives NaN, which is under no limit."""
     difference = (result.detach().double() - expected).norm()
     return float(difference / expected.norm()) if difference else 0.0
+
+
+def worst(errors: Iterable[float]) -> float:
+    """The largest, or NaN if any is. Python's `max` would skip a NaN."""
+    return float(torch.tensor(list(errors), dtype=torch.float64).max())
 
 
 def error_limit(pass_: Pass, dtype: torch.dtype) -> float:

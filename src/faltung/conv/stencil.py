@@ -16,11 +16,11 @@ from faltung.conv.epilogue import Activation
 from faltung.conv.layout import WIDEST_ACCESS, Operand, Shape
 from faltung.conv.problem import Border, Geometry, Pass
 
-# What a back end makes of a stencil. Each writes into its last argument.
-Apply = Callable[[Tensor, Tensor, Tensor | None, Tensor | None, Tensor], None]
-"""(source, weight, bias, residual, target)"""
-Weights = Callable[[Tensor, Tensor, Tensor], None]
-"""(source, target, weight gradient)"""
+# What a back end makes of a stencil. Weights and biases are contiguous.
+Apply = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
+"""(source, weight, bias, residual) -> target"""
+Weights = Callable[[Tensor, Tensor], Tensor]
+"""(source, target) -> weight gradient"""
 
 
 class Axis(NamedTuple):

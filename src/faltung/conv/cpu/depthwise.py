@@ -15,6 +15,7 @@ from faltung.conv.cpu.job import Addresses, Extent, Form, Job, Tile
 from faltung.conv.cut import Cut, ceil_div, even_patch, round_up
 from faltung.conv.stencil import Apply, Axis, Stencil, Weights
 from faltung.runtime import cpu
+from faltung.runtime.memory import Allocator
 
 _FLOAT_BYTES = 4
 _PAGE_FLOATS = 1024  # between threads, so that prefetching does not take a neighbour's scratch
@@ -53,7 +54,7 @@ def choose_tile(stencil: Stencil, weights: bool) -> Tile:
     return Tile(processor.lanes, stencil.channels_last, rows, vectors, patch)
 
 
-def prepare_apply(stencil: Stencil) -> Apply:
+def prepare_apply(stencil: Stencil, new_target: Allocator) -> Apply:
     tile = choose_tile(stencil, weights=False)
     job = _job(stencil, tile, weights=False)
     job = job._replace(tasks=min(job.blocks * job.channel_blocks, _TASKS))
@@ -64,8 +65,9 @@ def prepare_apply(stencil: Stencil) -> Apply:
     step = -1 if stencil.flipped else 1
 
     def apply(
-        source: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, target: Tensor
-    ) -> None:
+        source: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None
+    ) -> Tensor:
+        target = new_target()
         filters = np.zeros((padded_channels, *filter_shape), np.float32)
         filters[:channels, :, ::step, ::step, ::step] = _array(weight).reshape(-1, *filter_shape)
         filters = filters.reshape(-1, tile.pixel, *filter_shape).transpose(0, 2, 3, 5, 4, 1).copy()
@@ -74,12 +76,12 @@ def prepare_apply(stencil: Stencil) -> Apply:
             biases[:channels] = _array(bias)
         run(source, target, filters.ctypes.data, biases.ctypes.data)
         with torch.no_grad():
-            epilogue.finish(target, residual, stencil.activation, inplace=True)
+            return epilogue.finish(target, residual, stencil.activation, inplace=True)
 
     return apply
 
 
-def prepare_weights(stencil: Stencil) -> Weights:
+def prepare_weights(stencil: Stencil, new_gradient: Allocator) -> Weights:
     tile = choose_tile(stencil, weights=True)
     job = _job(stencil, tile, weights=True)
     # The number of parts does not depend on the number of threads, so neither do the result's bits.
@@ -92,11 +94,13 @@ def prepare_weights(stencil: Stencil) -> Weights:
     rows = stencil.rows.taps
     taps = (stencil.planes.taps, stencil.cols.taps, round_up(rows, tile.patch))
 
-    def weights(source: Tensor, target: Tensor, gradient: Tensor) -> None:
+    def weights(source: Tensor, target: Tensor) -> Tensor:
+        gradient = new_gradient()
         partial_sums = np.zeros((parts, job.channel_blocks, *taps, tile.pixel), np.float32)
         run(source, target, partial_sums.ctypes.data, 0)
         sums = partial_sums.sum(0)[:, :, :, :rows].transpose(0, 4, 1, 3, 2)
         _array(gradient).reshape(-1)[:] = sums.reshape(-1)[: gradient.numel()]
+        return gradient
 
     return weights
 

@@ -12,6 +12,7 @@ from faltung.conv.cut import Cut, ceil_div, even_patch, round_up
 from faltung.conv.gpu import launch
 from faltung.conv.gpu.launch import WARP_SIZE, Blocks, Kernel
 from faltung.conv.stencil import Apply, Stencil, Weights
+from faltung.runtime.memory import Allocator
 
 NAME = "banded products"
 # On an H200, register tiles draw level at 5x5 on 28x28 maps (19 taps for each slot of a tile),
@@ -52,14 +53,16 @@ def choose_tile(stencil: Stencil) -> Tile:
     return Tile(best((32, 16), view.rows, 6), best((64, 32, 16), view.cols, stencil.cols.reach + 7))
 
 
-def prepare_apply(stencil: Stencil) -> Apply:
+def prepare_apply(stencil: Stencil, new_target: Allocator) -> Apply:
     tile = choose_tile(stencil)
-    return launch.prepare_apply(stencil, _kernel(stencil, tile, weights=False), tile.turns)
+    return launch.prepare_apply(
+        stencil, new_target, _kernel(stencil, tile, weights=False), tile.turns
+    )
 
 
-def prepare_weights(stencil: Stencil) -> Weights:
+def prepare_weights(stencil: Stencil, new_gradient: Allocator) -> Weights:
     kernel = _kernel(stencil, choose_tile(stencil), weights=True)
-    return launch.prepare_weights(stencil, kernel, kernel.blocks.threads // WARP_SIZE)
+    return launch.prepare_weights(stencil, new_gradient, kernel, kernel.blocks.threads // WARP_SIZE)
 
 
 def _kernel(stencil: Stencil, tile: Tile, weights: bool) -> Kernel:

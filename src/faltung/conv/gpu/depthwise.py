@@ -4,6 +4,7 @@ from types import ModuleType
 
 from faltung.conv.gpu import banded, tiles
 from faltung.conv.stencil import Apply, Stencil, Weights
+from faltung.runtime.memory import Allocator
 
 # From this many taps, what a channels-first kernel gains pays for transposing there and back.
 _TRANSPOSING_PAYS_BANDED = 160
@@ -21,12 +22,12 @@ def technique(stencil: Stencil) -> str:
     return str(_kernels(stencil).NAME)
 
 
-def prepare_apply(stencil: Stencil) -> Apply:
-    return _kernels(stencil).prepare_apply(stencil)
+def prepare_apply(stencil: Stencil, new_target: Allocator) -> Apply:
+    return _kernels(stencil).prepare_apply(stencil, new_target)
 
 
-def prepare_weights(stencil: Stencil) -> Weights:
-    return _kernels(stencil).prepare_weights(stencil)
+def prepare_weights(stencil: Stencil, new_gradient: Allocator) -> Weights:
+    return _kernels(stencil).prepare_weights(stencil, new_gradient)
 
 
 def _kernels(stencil: Stencil) -> ModuleType:

@@ -11,6 +11,7 @@ from faltung.conv.cut import Cut, ceil_div
 from faltung.conv.problem import Border
 from faltung.conv.stencil import Apply, Map, Stencil, View, Weights
 from faltung.runtime import cuda, memory, nvrtc
+from faltung.runtime.memory import Allocator
 
 WARP_SIZE = 32
 SHARED_BYTES = 48 * 1024  # what a block can declare statically, on every card
@@ -58,7 +59,9 @@ def readable_pack(stencil: Stencil) -> int:
     return 1
 
 
-def prepare_apply(stencil: Stencil, kernel: Kernel, tiles_per_walker: int) -> Apply:
+def prepare_apply(
+    stencil: Stencil, new_target: Allocator, kernel: Kernel, tiles_per_walker: int
+) -> Apply:
     """Ready a forward pass or an input gradient."""
     blocks = kernel.blocks
     channel_blocks = ceil_div(stencil.target.view.channels, blocks.channels)
@@ -71,8 +74,9 @@ def prepare_apply(stencil: Stencil, kernel: Kernel, tiles_per_walker: int) -> Ap
     launch = _launch(stencil, kernel, channel_blocks, parts, parts * channel_blocks)
 
     def apply(
-        source: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, target: Tensor
-    ) -> None:
+        source: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None
+    ) -> Tensor:
+        target = new_target()
         launch(
             source.data_ptr(),
             weight.data_ptr(),
@@ -80,11 +84,14 @@ def prepare_apply(stencil: Stencil, kernel: Kernel, tiles_per_walker: int) -> Ap
             0 if residual is None else residual.data_ptr(),
             target.data_ptr(),
         )
+        return target
 
     return apply
 
 
-def prepare_weights(stencil: Stencil, kernel: Kernel, sums_per_block: int) -> Weights:
+def prepare_weights(
+    stencil: Stencil, new_gradient: Allocator, kernel: Kernel, sums_per_block: int
+) -> Weights:
     """Ready a weight gradient: partial sums over shares of the tiles, then their total."""
     blocks = kernel.blocks
     channel_blocks = ceil_div(stencil.filters, blocks.channels)
@@ -103,10 +110,12 @@ def prepare_weights(stencil: Stencil, kernel: Kernel, sums_per_block: int) -> We
     add_up = cuda.Launch(program, stencil.device, sum_blocks, _SUM_WARPS * WARP_SIZE, shape)
     new_partial_sums = memory.allocator(shape, (shape[1], 1), torch.float32, stencil.device)
 
-    def weights(source: Tensor, target: Tensor, gradient: Tensor) -> None:
+    def weights(source: Tensor, target: Tensor) -> Tensor:
+        gradient = new_gradient()
         partial_sums = new_partial_sums()
         accumulate(source.data_ptr(), target.data_ptr(), partial_sums.data_ptr())
         add_up(partial_sums.data_ptr(), gradient.data_ptr())
+        return gradient
 
     return weights
 

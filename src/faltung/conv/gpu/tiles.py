@@ -9,6 +9,7 @@ from faltung.conv.cut import Cut, ceil_div, even_patch, round_up
 from faltung.conv.gpu import launch
 from faltung.conv.gpu.launch import Blocks, Kernel
 from faltung.conv.stencil import Apply, Axis, Stencil, Weights
+from faltung.runtime.memory import Allocator
 
 NAME = "register tiles"
 _THREADS = 128
@@ -39,16 +40,20 @@ def choose_tile(stencil: Stencil, weights: bool) -> Tile:
 
 
 def _across_channels(stencil: Stencil, weights: bool) -> Tile:
-    is_line = stencil.rows == Axis()
-    if stencil.rows.taps * stencil.cols.taps <= 9:
-        # Memory sets the pace, so a warp reads long runs of channels.
-        wide = weights or is_line or stencil.planes.taps > 1 or stencil.dtype == torch.float32
-        return Tile(4, 8 if is_line else 4, channels=4 if wide else 2, lanes=64, turns=4)
-    # Arithmetic sets the pace. With few lanes, a block's tiles lie side by side and share L1.
+    rows, cols, view = stencil.rows, stencil.cols, stencil.target.view
+    is_line, is_strided = rows == Axis(), rows.stride * cols.stride > 1
+    # Where memory sets the pace, a warp reads long runs of channels.
+    if rows.taps * cols.taps <= 9:
+        is_plain = not (weights or is_line or is_strided or stencil.planes.taps > 1)
+        if is_plain and stencil.dtype != torch.float32:
+            return Tile(4, 4, channels=2, lanes=96, turns=4)
+        return Tile(4, 8 if is_line else 4, channels=4, lanes=64, turns=2 if is_strided else 4)
     if is_line:
         return Tile(1, 16, channels=2, lanes=32, turns=4)
-    view = stencil.target.view
-    tiles = (Tile(4, 4, channels=2, lanes=16, turns=4), Tile(2, 7, channels=2, lanes=16, turns=4))
+    if rows.taps * cols.taps <= 9 * math.prod(a.stride * a.upsampling for a in (rows, cols)):
+        return Tile(4, 4, channels=2, lanes=64, turns=8 if is_strided else 4)
+    # Arithmetic sets the pace. With few lanes, a block's tiles lie side by side and share L1.
+    tiles = (Tile(4, 4, channels=2, lanes=16, turns=4), Tile(7, 2, channels=2, lanes=16, turns=8))
     return min(tiles, key=lambda t: round_up(view.rows, t.rows) * round_up(view.cols, t.cols))
 
 
@@ -64,14 +69,18 @@ def _along_rows(stencil: Stencil) -> Tile:
     return Tile(4 if cols == 8 and taps > 9 else 8, cols)
 
 
-def prepare_apply(stencil: Stencil) -> Apply:
+def prepare_apply(stencil: Stencil, new_target: Allocator) -> Apply:
     tile = choose_tile(stencil, weights=False)
-    return launch.prepare_apply(stencil, _kernel(stencil, tile, weights=False), tile.turns)
+    return launch.prepare_apply(
+        stencil, new_target, _kernel(stencil, tile, weights=False), tile.turns
+    )
 
 
-def prepare_weights(stencil: Stencil) -> Weights:
+def prepare_weights(stencil: Stencil, new_gradient: Allocator) -> Weights:
     tile = choose_tile(stencil, weights=True)
-    return launch.prepare_weights(stencil, _kernel(stencil, tile, weights=True), sums_per_block=1)
+    return launch.prepare_weights(
+        stencil, new_gradient, _kernel(stencil, tile, weights=True), sums_per_block=1
+    )
 
 
 def _kernel(stencil: Stencil, tile: Tile, weights: bool) -> Kernel:
