@@ -96,6 +96,7 @@ class Layer:
         """input, weight, bias and residual."""
         geometry = self.geometry
         output_shape = geometry.output_shape
+        bias_layout = "sliced" if self.layout == "sliced" else None
         residual = None
         if self.residual == "position":
             residual = self.random(output_shape[2:], device)
@@ -104,7 +105,7 @@ class Layer:
         return (
             self.random(geometry.input_shape, device, self.layout),
             self.random(geometry.weight_shape, device, self.layout),
-            self.random(output_shape[1:2], device) if self.bias else None,
+            self.random(output_shape[1:2], device, bias_layout) if self.bias else None,
             residual,
         )
 

@@ -5,7 +5,7 @@ from torch import bfloat16, float16
 
 EVERYWHERE = {
     "one channel, channels last": Layer((9, 11), groups=1, layout="last"),
-    "every other row and column": Layer((9, 11), padding=1, layout="sliced"),
+    "every other row and column": Layer((9, 11), padding=1, layout="sliced", bias=True),
     "odd offset": Layer((8, 16), padding=1, groups=8, layout="offset last", residual="offset last"),
     "stride leaves a remainder": Layer((8, 8), 3, stride=2),
     "stride past the filter": Layer((17, 26), 2, stride=(8, 5)),

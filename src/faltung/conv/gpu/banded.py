@@ -55,9 +55,8 @@ def choose_tile(stencil: Stencil) -> Tile:
 
 def prepare_apply(stencil: Stencil, new_target: Allocator) -> Apply:
     tile = choose_tile(stencil)
-    return launch.prepare_apply(
-        stencil, new_target, _kernel(stencil, tile, weights=False), tile.turns
-    )
+    kernel = _kernel(stencil, tile, weights=False)
+    return launch.prepare_apply(stencil, new_target, kernel, tile.turns)
 
 
 def prepare_weights(stencil: Stencil, new_gradient: Allocator) -> Weights:

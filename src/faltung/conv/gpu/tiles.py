@@ -71,16 +71,14 @@ def _along_rows(stencil: Stencil) -> Tile:
 
 def prepare_apply(stencil: Stencil, new_target: Allocator) -> Apply:
     tile = choose_tile(stencil, weights=False)
-    return launch.prepare_apply(
-        stencil, new_target, _kernel(stencil, tile, weights=False), tile.turns
-    )
+    kernel = _kernel(stencil, tile, weights=False)
+    return launch.prepare_apply(stencil, new_target, kernel, tile.turns)
 
 
 def prepare_weights(stencil: Stencil, new_gradient: Allocator) -> Weights:
     tile = choose_tile(stencil, weights=True)
-    return launch.prepare_weights(
-        stencil, new_gradient, _kernel(stencil, tile, weights=True), sums_per_block=1
-    )
+    kernel = _kernel(stencil, tile, weights=True)
+    return launch.prepare_weights(stencil, new_gradient, kernel, sums_per_block=1)
 
 
 def _kernel(stencil: Stencil, tile: Tile, weights: bool) -> Kernel:
