@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import BACKENDS
 
+import faltung
 from faltung.runtime import memory
 
 hypothesis.settings.register_profile(
@@ -35,7 +36,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _surroundings(monkeypatch, doctest_namespace):
     """Seeded data, true float32, and NaN in all fresh memory, so that no element goes unwritten."""
-    doctest_namespace["torch"] = torch
+    doctest_namespace.update(torch=torch, faltung=faltung)
     torch.manual_seed(0)
     monkeypatch.delenv("FALTUNG_DISABLE", raising=False)
     real_allocator = memory.allocator

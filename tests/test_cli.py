@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -50,7 +51,7 @@ def test_bench_of_ones_own_shape(run, device, tmp_path):
     record = json.loads(path.read_text())
     assert record["machine"]["torch"] == torch.__version__
     rows = {(row["layout"], row["step"]): Row(**row) for row in record["rows"]}
-    assert len(rows) == 9
+    assert len(rows) == 12
     assert all(row.algorithm == "depthwise" and 0 < row.error < 5e-3 for row in rows.values())
     steps = ("forward", "input gradient", "weight gradient")
     for side in ("time", "peer_time"):
@@ -86,7 +87,7 @@ def test_a_wrong_result_has_no_time(run, monkeypatch, tmp_path):
 def test_torch_is_credited_with_no_speed_up(run, monkeypatch):
     monkeypatch.setenv("FALTUNG_DISABLE", "1")
     _, output = run("bench --device cpu --quick --shape 2x16x40x48")
-    assert output.count(" none ") == 9
+    assert output.count(" none ") == 12
 
 
 @pytest.mark.parametrize(
@@ -116,3 +117,9 @@ def test_demo(run, device):
     assert lines["replk1.large"][1:3] == ["31x31", "depthwise"]
     assert lines["stem"][1:3] == ["4x4", "torch"]
     assert float(lines["whole"][-1]) < 1e-4
+
+
+def test_the_readmes_example_runs(capsys):
+    readme = (Path(__file__).parent.parent / "README.md").read_text()
+    exec(readme.split("```python")[1].split("```")[0], {})
+    assert "forward: depthwise" in capsys.readouterr().out

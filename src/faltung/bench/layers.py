@@ -1,5 +1,6 @@
 """Measuring the three passes of one convolution layer against torch, in both memory formats."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -126,26 +127,28 @@ def _extra_bytes(contest: _Contest) -> int:
 
 
 def _with_totals(rows: list[Row]) -> list[Row]:
-    """Each layout's rows and their sum, then the sum in which each side picks for each pass."""
+    """Each layout's rows and their sum, then with each side in its faster layout for each pass."""
     by_layout = [[row for row in rows if row.layout == layout] for layout in LAYOUTS]
-    rivals = list(zip(*by_layout, strict=True))
-    ours = [min(pair, key=lambda row: row.time or math.inf) for pair in rivals]
-    peers = [min(pair, key=lambda row: row.peer_time) for pair in rivals]
-    table = [row for part in by_layout for row in (*part, _total(part[0].layout, part, part))]
-    return [*table, _total(BEST_LAYOUT, ours, peers)]
+    best = [
+        dataclasses.replace(
+            min(pair, key=lambda row: row.time or math.inf),
+            layout=BEST_LAYOUT,
+            peer_time=min(row.peer_time for row in pair),
+        )
+        for pair in zip(*by_layout, strict=True)
+    ]
+    return [row for part in (*by_layout, best) for row in (*part, _total(part))]
 
 
-def _total(layout: str, ours: list[Row], peers: list[Row]) -> Row:
-    times = [row.time for row in ours if row.time is not None]
-    return Row(
-        ours[0].case,
-        ours[0].shape,
-        ours[0].dtype,
-        layout,
-        ALL_PASSES,
-        algorithm=", ".join(sorted({row.algorithm for row in ours})),
-        time=sum(times) if len(times) == len(ours) else None,
-        peer_time=sum(row.peer_time for row in peers),
-        floor_time=sum(row.floor_time or 0 for row in ours),
-        error=reference.worst(row.error or 0 for row in ours),
+def _total(rows: list[Row]) -> Row:
+    times = [row.time for row in rows if row.time is not None]
+    return dataclasses.replace(
+        rows[0],
+        step=ALL_PASSES,
+        algorithm=", ".join(sorted({row.algorithm for row in rows})),
+        time=sum(times) if len(times) == len(rows) else None,
+        peer_time=sum(row.peer_time for row in rows),
+        floor_time=sum(row.floor_time or 0 for row in rows),
+        error=reference.worst(row.error or 0 for row in rows),
+        extra_bytes=None,
     )

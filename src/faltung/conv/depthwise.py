@@ -173,7 +173,9 @@ def _prepare_apply(problem: Problem) -> Run:
         target = apply(source, weight.contiguous(), bias, residual)
         return new_result().copy_(target) if copy_target else target
 
-    is_ready = problem.second.is_contiguous and (problem.bias is None or problem.bias.strides == (1,))
+    is_ready = problem.second.is_contiguous and (
+        problem.bias is None or problem.bias.strides == (1,)
+    )
     return apply if is_ready and not (copy_source or copy_target) else run
 
 

@@ -48,8 +48,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
 
     Nothing is compiled or launched. Arguments that the call would refuse are refused here too.
 
-    >>> import torch, faltung
-    >>> x, w = torch.randn(1, 8, 14, 14), torch.randn(8, 1, 3, 3)
+    >>> x, w = torch.randn(1, 8, 56, 56), torch.randn(8, 1, 7, 7)
     >>> explain(faltung.conv2d, x, w, groups=8)["weight gradient"].algorithm
     'depthwise'
     """
