@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test docs
+.PHONY: demo test test-gpu docs
 
 demo: .venv/installed
 	$(BIN)/faltung demo
@@ -11,6 +11,14 @@ test: .venv/installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8
+
+# Needs a GPU, and compute-sanitizer from the CUDA toolkit.
+test-gpu: .venv/installed
+	$(BIN)/pytest -m gpu
+	for tool in memcheck racecheck; do \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+	    $(BIN)/pytest -m gpu -k 'hard_ or each_gpu_tile' || exit; \
+	done
 
 # Remakes the tables and the chart from benchmarks/results.
 docs: .venv/installed

@@ -17,6 +17,7 @@ EVERYWHERE = {
     "one column": Layer((40, 1), (5, 1), padding=((2, 2), (0, 0))),
     "one column, strided across": Layer((40, 1), (5, 1), stride=(1, 2), dilation=(1, 3)),
     "wide dilation": Layer((33, 33), 3, padding=12, dilation=12, groups=3),
+    "dilation past the map": Layer((5, 8), 3, padding=100, dilation=100, groups=2),
     "stride and dilation share a factor": Layer((7, 20, 21), 3, 2, 2, 2, groups=3),
     "multiplier": Layer((9, 10), padding=1, outputs=3, groups=7, layout="last", bias=True),
     "many inputs, one output": Layer((9, 10), padding=1, inputs=5, groups=2),

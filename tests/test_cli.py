@@ -43,12 +43,13 @@ def test_info(run):
 
 def test_bench_of_ones_own_shape(run, device, tmp_path):
     path = tmp_path / "résumé.json"
+    path.symlink_to(tmp_path / "linked.json")
     code, output = run(
         f"bench --device {device} --quick --shape 2x16x40x48 --filter 7 --json", path
     )
     assert code == 0
     assert "custom: 2x16x40x48, filter 7" in output
-    record = json.loads(path.read_text())
+    record = json.loads((tmp_path / "linked.json").read_text())
     assert record["machine"]["torch"] == torch.__version__
     rows = {(row["layout"], row["step"]): Row(**row) for row in record["rows"]}
     assert len(rows) == 12
@@ -96,7 +97,7 @@ def test_torch_is_credited_with_no_speed_up(run, monkeypatch):
         ("bench --shape 2x3", "--shape takes batch, channels and one to three sizes"),
         ("bench --shape 2x0x8", "--shape takes batch, channels and one to three sizes"),
         ("bench --shape 99999x99999x99999x9", "--shape 99999x99999x99999x9 needs about"),
-        ("bench --shape 2x4x8 --filter 100000000000", "needs about"),
+        ("bench --shape 2x4x8x8 --filter 1000000", "needs about"),
         ("bench --filter 3", "needs --shape"),
         ("bench models --shape 2x4x8", "goes with depthwise"),
         ("bench --case resnet", "--case 'resnet' matches none of "),

@@ -112,3 +112,8 @@ def test_training_follows_the_same_path(device):
     ours = list(losses(faltung.convert(copy.deepcopy(original))))
     assert ours == pytest.approx(list(losses(original)), rel=1e-3)
     assert ours[-1] < ours[0] / 4
+
+
+def test_a_sequence_model_can_still_view_its_output(device):
+    layer = faltung.convert(nn.Conv1d(8, 8, 3, groups=8, device=device))
+    assert layer(torch.randn(2, 30, 8, device=device).mT).view(2, -1).shape == (2, 224)

@@ -31,11 +31,18 @@ torch.fx.wrap("conv_transpose2d")
 torch.fx.wrap("conv_transpose3d")
 
 
+def _as_torch_takes(input: Tensor, module: _ConvNd) -> Tensor:
+    """Torch's 1D layers always return contiguous tensors, and models call `view` on them."""
+    return input.contiguous() if len(module.kernel_size) == 1 else input
+
+
 class _Conv(_ConvNd):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         convolve = (conv1d, conv2d, conv3d)[len(self.kernel_size) - 1]
         options = (self.stride, self.padding, self.dilation, self.groups)
-        return convolve(input, weight, bias, *options, padding_mode=self.padding_mode)
+        return convolve(
+            _as_torch_takes(input, self), weight, bias, *options, padding_mode=self.padding_mode
+        )
 
     def _get_name(self) -> str:
         return f"faltung.{type(self).__name__}"
@@ -48,7 +55,7 @@ class _ConvTranspose(_ConvTransposeNd):
         sizes = (self.stride, self.padding, self.kernel_size)
         output_padding = self._output_padding(input, output_size, *sizes, dims, self.dilation)  # type: ignore[arg-type]
         options = (self.stride, self.padding, tuple(output_padding), self.groups, self.dilation)
-        return convolve(input, self.weight, self.bias, *options)
+        return convolve(_as_torch_takes(input, self), self.weight, self.bias, *options)
 
     _get_name = _Conv._get_name
 

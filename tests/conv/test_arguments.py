@@ -33,6 +33,8 @@ def conv(**changes):
         ({"stride": 1.5}, "stride takes integers, not 1.5"),
         ({"stride": (1, 1, 1)}, "stride must be one int, or a sequence of length 2"),
         ({"dilation": {1}}, "dilation takes integers"),
+        ({"padding": 2**62}, "padding must be at most 2147483647"),
+        ({"input": INPUT.to_sparse()}, "input must be dense"),
         ({"groups": 3}, "multiple of groups=3"),
         ({"padding": -1}, "padding must be at least 0, not -1"),
         ({"padding": "full"}, "padding must be one of 'valid', 'same', not 'full'"),
@@ -67,6 +69,7 @@ def test_bad_arguments_of_the_other_passes():
     [
         ({"weight": torch.ones(4, 2, 3, 3), "groups": 2}, "one input or one output channel"),
         ({"input": INPUT.double(), "weight": WEIGHT.double()}, "not torch.float64"),
+        ({"dilation": 5000, "padding": 5000}, r"no filter that spans as much as \(10001, 10001\)"),
         ({"stride": 9}, "strides up to 8, not 9"),
         ({"weight": torch.ones(4, 1, 65, 65), "padding": 32}, "at most 4096 taps"),
     ],
@@ -143,3 +146,9 @@ def test_weight_gradients_match_torch(device, dims):
     result = getattr(faltung, f"conv{dims}d_weight")(*arguments, algorithm="depthwise")
     expected = getattr(torch.nn.grad, f"conv{dims}d_weight")(*arguments)
     torch.testing.assert_close(result, expected, atol=1e-4, rtol=1e-5)
+
+
+def test_an_option_held_in_a_tensor_is_read_on_every_call():
+    padding = torch.tensor(1)
+    assert conv(padding=padding).shape[2] == 8
+    assert conv(padding=padding.add_(1)).shape[2] == 10

@@ -141,3 +141,35 @@ def test_autocast(device, tensors):
     torch.testing.assert_close(*outputs, atol=0.1, rtol=0.02)
     gradients = (torch.autograd.grad(output.float().mean(), tensors) for output in outputs)
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=0.05)
+
+
+def test_a_gradient_that_is_zero_without_memory(tensors):
+    """The second derivative of `abs` is such a tensor."""
+
+    def penalty_gradient(convolve):
+        (gradient,) = torch.autograd.grad(
+            convolve(*tensors).abs().mean(), tensors[0], create_graph=True
+        )
+        return torch.autograd.grad(gradient.square().sum(), tensors[1])
+
+    torch.testing.assert_close(penalty_gradient(large_filter), penalty_gradient(by_torch))
+    assert not torch.autograd.grad(large_filter(*tensors).sgn().sum(), tensors[1])[0].any()
+
+
+def test_freed_storage_is_refused(tensors):
+    large_filter(*tensors)
+    tensors[1].untyped_storage().resize_(0)
+    with pytest.raises(faltung.ArgumentError, match="has been freed"):
+        large_filter(*tensors)
+
+
+def test_autocast_does_not_reach_a_float32_backward_pass():
+    tensors = leaves("cpu", (2, 8, 20, 6), (8, 1, 7, 7))
+    outputs = large_filter(*tensors), by_torch(*tensors)
+    gradient = torch.randn_like(outputs[0])
+    with torch.autocast("cpu"):
+        results = [torch.autograd.grad(output, tensors, gradient) for output in outputs]
+        direct = faltung.conv2d_weight(tensors[0], (8, 1, 7, 7), gradient, padding=3, groups=8)
+    torch.testing.assert_close(
+        (results[0], direct), (results[1], results[1][1]), atol=1e-4, rtol=1e-5
+    )

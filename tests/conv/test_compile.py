@@ -91,3 +91,14 @@ def test_tensors_without_data(algorithm):
     assert shapes("meta") == ((2, 8, 17, 18), (8, 1, 7, 7))
     with FakeTensorMode():
         assert shapes("cpu") == ((2, 8, 17, 18), (8, 1, 7, 7))
+
+
+def test_no_speed_rule_constrains_a_dynamic_size(device):
+    layer = faltung.convert(torch.nn.Conv2d(8, 8, 3, padding=1, groups=8, device=device))
+    sizes = [
+        {2: torch.export.Dim("rows", min=8, max=512), 3: torch.export.Dim("cols", min=8, max=512)}
+    ]
+    exported = torch.export.export(layer, (operands(device)[0],), dynamic_shapes=sizes).module()
+    for size in (9, 100):
+        input = operands(device, size=size)[0]
+        torch.testing.assert_close(exported(input), layer(input))

@@ -1,5 +1,7 @@
 """Threads, forked workers, streams and CUDA graphs."""
 
+import os
+import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -49,6 +51,15 @@ def test_forked_loader_workers():
             timeout=120,
         )
         assert_blurred(torch.cat(list(loader)), images, weight)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_forking_waits_for_a_compilation():
+    cpu._llvm_lock.acquire()
+    threading.Timer(0.2, cpu._llvm_lock.release).start()
+    if (child := os.fork()) == 0:
+        os._exit(cpu._llvm_lock.locked())
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_without_openmp():

@@ -19,6 +19,7 @@ from faltung.bench.results import Row, Settings, Task
 from faltung.cli import terminal
 from faltung.cli.terminal import DeviceName, DeviceOption, duration
 from faltung.errors import ArgumentError
+from faltung.runtime import files
 
 
 class Family(enum.StrEnum):
@@ -37,7 +38,7 @@ _OWN = "A depthwise layer of your own"
 
 
 def _own_number(help: str) -> object:
-    return Option(min=1, help=help, rich_help_panel=_OWN)
+    return Option(min=1, max=2**20, help=help, rich_help_panel=_OWN)
 
 
 def bench(
@@ -62,8 +63,8 @@ def bench(
 ) -> None:
     """Time faltung beside PyTorch, after checking each result."""
     settings = Settings(terminal.resolve(device), quick)
-    if json is not None and (json.is_dir() or not json.parent.is_dir()):
-        raise ArgumentError(f"--json must name a file in a folder that exists, not {json}")
+    if json is not None:
+        files.check_writable("--json", json)
     if shape is None:
         if filter or stride or dilation or multiplier or dtype:
             raise ArgumentError("a layer of your own needs --shape, such as --shape 32x64x56x56")

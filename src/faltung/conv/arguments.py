@@ -10,6 +10,7 @@ from faltung.conv.layout import Operand, Shape
 from faltung.conv.problem import Border, Geometry, Pass, Problem, reach
 from faltung.errors import ArgumentError
 
+_LARGEST_OPTION = 2**31 - 1
 _BORDERS = {border.value: border for border in Border}
 _ACTIVATIONS: dict[str | None, Activation] = {
     None: Activation.IDENTITY,
@@ -227,6 +228,8 @@ def _integer(name: str, value: Any, least: int) -> int:
         raise ArgumentError(f"{name} takes integers, not {value!r}") from None
     if number < least:
         raise ArgumentError(f"{name} must be at least {least}, not {value}")
+    if name != "weight_size" and number > _LARGEST_OPTION:
+        raise ArgumentError(f"{name} must be at most {_LARGEST_OPTION}, not {value}")
     return number
 
 

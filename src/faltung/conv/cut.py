@@ -37,7 +37,7 @@ class Cut(NamedTuple):
         return ceil_div(self.taps, self.patch)
 
     def tiles(self, size: int) -> int:
-        return ceil_div(size, self.tile * self.spacing) * self.spacing
+        return min(ceil_div(size, self.tile * self.spacing) * self.spacing, size)
 
 
 def ceil_div(number: int, divisor: int) -> int:

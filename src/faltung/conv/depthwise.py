@@ -20,6 +20,9 @@ _DTYPES = {"cuda": _GPU_DTYPES, "meta": _GPU_DTYPES, "cpu": (torch.float32,)}
 MOST_TAPS = 4096
 # Tiles are unrolled over the phases of a stride, and over the gaps of a strided dilation.
 MOST_STRIDE = 8
+# A CPU thread copies all that lies under a dilated filter, for at least 64x64 targets.
+_MOST_REACH = 2**17
+_LEAST_WINDOW = 64
 # Past this multiplier a convolution is a matrix product more than a stencil.
 _MOST_USEFUL_MULTIPLIER = 4
 # On two Zen 3 cores, against oneDNN: 5x5 channels last is 0.9x and 3x3x3 is 1.5x. Channels first,
@@ -57,6 +60,9 @@ def declines(problem: Problem) -> str | None:
             return f"takes strides up to {MOST_STRIDE}, not {stride}"
         if stride > 1 and dilation > MOST_STRIDE:
             return f"takes dilations up to {MOST_STRIDE} along a strided axis, not {dilation}"
+    window = math.prod([reach + _LEAST_WINDOW for reach in geometry.reach[-2:]])
+    if max(geometry.reach) > _MOST_REACH or (problem.device.type == "cpu" and window > _MOST_REACH):
+        return f"takes no filter that spans as much as {geometry.reach} with its dilation"
     return None
 
 
@@ -65,15 +71,15 @@ def unavailable(device: torch.device) -> str | None:
     return cuda.unavailable(device) if device.type == "cuda" else None
 
 
-def loses(problem: Problem) -> str | None:
+def loses(problem: Problem, sizes_are_known: bool) -> str | None:
     """Why torch is expected to be faster on a problem that this algorithm can run."""
     multiplier = problem.geometry.inputs_per_group * problem.geometry.outputs_per_group
     if multiplier > _MOST_USEFUL_MULTIPLIER:
         return f"is slower than a matrix product at {multiplier} filters in a group"
-    return _loses_to_onednn(problem) if problem.device.type == "cpu" else None
+    return _loses_to_onednn(problem, sizes_are_known) if problem.device.type == "cpu" else None
 
 
-def _loses_to_onednn(problem: Problem) -> str | None:
+def _loses_to_onednn(problem: Problem, sizes_are_known: bool) -> str | None:
     """Where oneDNN has a tuned kernel, ours wins only if arithmetic outweighs copying windows."""
     geometry = problem.geometry
     taps = math.prod(geometry.filter_size)
@@ -87,7 +93,7 @@ def _loses_to_onednn(problem: Problem) -> str | None:
     if problem.first.is_channels_last:
         if taps < _LEAST_CPU_USES * math.prod(geometry.stride):
             return "is slower than oneDNN for small filters on channels-last maps"
-    elif geometry.input_shape[-1] * taps < _LEAST_CPU_ROW_WORK:
+    elif sizes_are_known and geometry.input_shape[-1] * taps < _LEAST_CPU_ROW_WORK:
         return "is slower than oneDNN for small filters on narrow maps"
     return None
 
@@ -129,7 +135,7 @@ def _arrange(problem: Problem) -> tuple[Stencil, Operand, Operand]:
     fan_in, fan_out = fans[::-1] if flipped else fans
     residual = problem.residual and problem.residual.broadcast(target.shape)
 
-    def in_format(channels_last: bool) -> tuple[Stencil, Operand, Operand]:
+    def arranged_as(channels_last: bool) -> tuple[Stencil, Operand, Operand]:
         def usable(operand: Operand) -> Operand:
             view = map_of(operand, geometry, channels_last).view
             innermost_stride = view.channel_stride if channels_last else view.col_stride
@@ -152,9 +158,9 @@ def _arrange(problem: Problem) -> tuple[Stencil, Operand, Operand]:
         )
         return stencil, usable(source), usable(target)
 
-    arranged = in_format(channels_last=False)
+    arranged = arranged_as(channels_last=False)
     if source.is_channels_last and not _backend(problem.device).prefers_channels_first(arranged[0]):
-        return in_format(channels_last=True)
+        return arranged_as(channels_last=True)
     return arranged
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from faltung.conv import epilogue
@@ -63,7 +64,8 @@ def backward(ctx: Any, gradient: Tensor, run: RunStep) -> Gradients:
 
     def derive(pass_: Pass, left: int, right: int) -> Tensor:
         derivative = Step(pass_, step.geometry, step.algorithm)
-        return run(derivative, operands[left], operands[right], None, None)
+        with torch._C._DisableAutocast():  # The forward pass has settled the types.
+            return run(derivative, operands[left], operands[right], None, None)
 
     first_rule, second_rule = RULES[step.pass_]
     return (

@@ -93,7 +93,7 @@ def _run_as_operator(
 ) -> Tensor:
     tensors = (first, second, bias, residual)
     problem = describe(request, *tensors)
-    is_torch = select.leaves_to_torch(problem, request.algorithm, ask_machine=False)
+    is_torch = select.leaves_to_torch(problem, request.algorithm, at_run_time=False)
     is_transformed = _is_transformed()
     if is_transformed and request.algorithm in select.ALGORITHMS:
         raise ArgumentError(
@@ -121,7 +121,7 @@ def _are_plain(*tensors: Tensor | None) -> bool:
     return all(
         type(tensor) in ORDINARY_TYPES
         and torch._C._has_storage(tensor)
-        and not (tensor.is_meta or tensor.is_neg())
+        and not (tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor())
         for tensor in tensors
         if tensor is not None
     )

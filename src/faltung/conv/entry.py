@@ -21,10 +21,11 @@ def call(
     residual: Tensor | None,
 ) -> Tensor:
     """`fields` are those of `Arguments`. A plain tuple finds the same plan, and is made faster."""
-    if not torch._C._is_any_autocast_enabled():
-        result = dispatch.run_planned(fields, input, second, bias, residual)
-        if result is not None:
-            return result
+    if torch._C._is_any_autocast_enabled():
+        input, second, bias, residual = autocast(fields[0], input, second, bias, residual)
+    result = dispatch.run_planned(fields, input, second, bias, residual)
+    if result is not None:
+        return result
     arguments = Arguments(*fields)
     result = dispatch.run(*standardise(arguments, input, second, bias, residual))
     is_unbatched = input.dim() == arguments.dims + 1
@@ -38,34 +39,36 @@ def standardise(
     bias: Tensor | None,
     residual: Tensor | None,
 ) -> tuple[Arguments, Tensor, Tensor, Tensor | None, Tensor | None]:
-    """The same call with a batch axis, in autocast's dtype, and with hashable arguments."""
-    if not (
-        isinstance(input, Tensor)
-        and isinstance(second, Tensor)
-        and (bias is None or isinstance(bias, Tensor))
-        and (residual is None or isinstance(residual, Tensor))
-    ):
-        required = {"input": input, arguments.second_name: second}
-        optional = {"bias": bias, "residual": residual}
-        given = required | {name: value for name, value in optional.items() if value is not None}
-        name = next(name for name, value in given.items() if not isinstance(value, Tensor))
-        raise ArgumentError(f"{name} must be a torch.Tensor, not {type(given[name]).__name__}")
+    """The same call with a batch axis, and with arguments that are plain values."""
+    required = {"input": input, arguments.second_name: second}
+    for name, tensor in (*required.items(), ("bias", bias), ("residual", residual)):
+        if isinstance(tensor, Tensor):
+            if tensor.layout != torch.strided or tensor.is_nested:
+                raise ArgumentError(
+                    f"{name} must be dense, not sparse, nested or in oneDNN's layout"
+                )
+        elif tensor is not None or name in required:
+            raise ArgumentError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
     if input.dim() == arguments.dims + 1:
         input = input.unsqueeze(0)
         if arguments.pass_ == Pass.WEIGHT_GRADIENT:
             second = second.unsqueeze(0)
-    if torch._C._is_any_autocast_enabled():
-        input, second, bias, residual = map(_autocast, (input, second, bias, residual))
     if not torch.compiler.is_compiling():
-        try:
-            hash(arguments)
-        except TypeError:
-            arguments = Arguments._make(map(_frozen, arguments))
+        arguments = Arguments._make(map(_frozen, arguments))
     return arguments, input, second, bias, residual
 
 
-def _autocast(tensor: Any) -> Any:
-    if tensor is None or not tensor.is_floating_point() or tensor.dtype == torch.float64:
+def autocast(pass_: Pass, *tensors: Any) -> tuple[Any, ...]:
+    """The tensors as autocast would give them to torch's function. It leaves gradients alone."""
+    return tensors if pass_ == Pass.WEIGHT_GRADIENT else tuple(map(_cast, tensors))
+
+
+def _cast(tensor: Any) -> Any:
+    if (
+        not isinstance(tensor, Tensor)
+        or not tensor.is_floating_point()
+        or tensor.dtype == torch.float64
+    ):
         return tensor
     device_type = tensor.device.type
     if device_type == "meta" or not torch.is_autocast_enabled(device_type):
@@ -74,8 +77,8 @@ def _autocast(tensor: Any) -> Any:
 
 
 def _frozen(value: Any) -> Any:
-    """Lists and arrays as tuples. Anything else that has no hash fails the checks as a string."""
-    if isinstance(value, np.ndarray):
+    """What can change, as values that cannot. What has no hash will fail the checks as a string."""
+    if isinstance(value, np.ndarray | Tensor) and value.ndim <= 2:
         value = value.tolist()
     if isinstance(value, list | tuple):
         return tuple(map(_frozen, value))

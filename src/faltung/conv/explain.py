@@ -67,7 +67,9 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
         given.get("bias"),
         given.get("residual"),
     )
-    problem = dispatch.describe(*entry.standardise(arguments, *tensors))
+    problem = dispatch.describe(
+        *entry.standardise(arguments, *entry.autocast(arguments.pass_, *tensors))
+    )
 
     explanation = Explanation(forward=_choose(problem, arguments.algorithm))
     operands = (problem.first, problem.second, problem.result)

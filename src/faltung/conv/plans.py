@@ -9,6 +9,7 @@ from torch import Tensor
 from faltung.conv import select, with_torch
 from faltung.conv.layout import WIDEST_ACCESS, Operand
 from faltung.conv.problem import Request, Run, Step
+from faltung.errors import ArgumentError
 
 ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
 _MOST_PLANS = 4096
@@ -42,6 +43,12 @@ def get(
     key = _key(request, first, second, bias, residual)
     if plan := _plans.get(key):
         return plan
+    if any(
+        t is not None and t.numel() and not t.data_ptr() for t in (first, second, bias, residual)
+    ):
+        raise ArgumentError(
+            "every tensor must have its data, but the storage of one has been freed"
+        )
     problem = request.problem(
         Operand.at(first),
         Operand.at(second),
@@ -73,5 +80,6 @@ def _signature(tensor: Any) -> object:
     """The fields of `Operand.at(tensor)`, made more quickly."""
     if type(tensor) not in ORDINARY_TYPES or tensor.is_neg():
         raise TypeError("only ordinary tensors have plans")
-    misalignment = tensor.data_ptr() % WIDEST_ACCESS
+    address = tensor.data_ptr()
+    misalignment = address % WIDEST_ACCESS if address else None
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, misalignment

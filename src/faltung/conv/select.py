@@ -21,21 +21,22 @@ def is_disabled() -> bool:
 
 
 def choose(
-    problem: Problem, algorithm: str, ask_machine: bool = True
+    problem: Problem, algorithm: str, at_run_time: bool = True
 ) -> tuple[str, dict[str, str]]:
     """The algorithm to run, and why each of our algorithms that was passed over was.
 
-    Torch's compiler can trace this without `ask_machine`, which leaves the last word to run time.
+    Torch's compiler traces this. Unless `at_run_time`, it looks at neither the machine nor the size
+    of the maps, and the operator has the last word.
     """
     one_of("algorithm", algorithm, _NAMES)
     passed_over: dict[str, str] = {}
     for name, module in ALGORITHMS.items():
         reason = module.declines(problem)
         if reason is None and algorithm == "auto":
-            reason = _TURNED_OFF if is_disabled() else module.loses(problem)
+            reason = _TURNED_OFF if is_disabled() else module.loses(problem, at_run_time)
         elif reason is None and algorithm != name:
             reason = "was not asked for"
-        if reason is None and ask_machine:
+        if reason is None and at_run_time:
             reason = module.unavailable(problem.device)
         if reason is None:
             return name, passed_over
@@ -45,7 +46,7 @@ def choose(
     return "torch", passed_over
 
 
-def leaves_to_torch(problem: Problem, algorithm: str, ask_machine: bool = True) -> bool:
+def leaves_to_torch(problem: Problem, algorithm: str, at_run_time: bool = True) -> bool:
     """Whether torch runs this pass and both of its derivatives, and so may differentiate it too."""
     passes = [Problem(pass_, problem.geometry, problem.first, problem.second) for pass_ in _PASSES]
-    return all(choose(each, algorithm, ask_machine)[0] == "torch" for each in passes)
+    return all(choose(each, algorithm, at_run_time)[0] == "torch" for each in passes)

@@ -32,15 +32,14 @@ def _pads_itself(geometry: Geometry) -> bool:
     return geometry.border == Border.ZEROS and geometry.before == geometry.after
 
 
+def _options(geometry: Geometry) -> tuple[Any, ...]:
+    amounts = geometry.before if _pads_itself(geometry) else 0
+    return geometry.stride, amounts, geometry.dilation, geometry.groups
+
+
 def _forward(geometry: Geometry) -> Run:
     convolve = (F.conv1d, F.conv2d, F.conv3d)[geometry.dims - 1]
-    direct = _pads_itself(geometry)
-    options = (
-        geometry.stride,
-        geometry.before if direct else 0,
-        geometry.dilation,
-        geometry.groups,
-    )
+    direct, options = _pads_itself(geometry), _options(geometry)
 
     def run(input: Tensor, weight: Tensor, bias: Tensor | None, _: Tensor | None) -> Tensor:
         if not direct:
@@ -68,13 +67,7 @@ def _input_gradient(geometry: Geometry) -> Run:
 def _weight_gradient(geometry: Geometry) -> Run:
     gradients: Any = (grad.conv1d_weight, grad.conv2d_weight, grad.conv3d_weight)
     gradient = gradients[geometry.dims - 1]
-    direct = _pads_itself(geometry)
-    options = (
-        geometry.stride,
-        geometry.before if direct else 0,
-        geometry.dilation,
-        geometry.groups,
-    )
+    direct, options = _pads_itself(geometry), _options(geometry)
 
     def run(input: Tensor, output: Tensor, *_: Tensor | None) -> Tensor:
         if not direct:

@@ -7,6 +7,7 @@ job, and takes its share of the work through `tracing.tasks`.
 import array
 import ctypes
 import functools
+import os
 import platform
 import threading
 from collections.abc import Callable
@@ -21,6 +22,12 @@ from faltung.runtime import cache, tracing, words
 
 _ENTRY = "faltung_kernel"
 _llvm_lock = threading.Lock()
+if hasattr(os, "register_at_fork"):  # A child must not inherit a compilation that is half done.
+    os.register_at_fork(
+        before=_llvm_lock.acquire,
+        after_in_parent=_llvm_lock.release,
+        after_in_child=_llvm_lock.release,
+    )
 
 
 class Processor(NamedTuple):
@@ -59,7 +66,7 @@ class Kernel:
         self, function: Callable[[Any, Any], None], job: type, specialisation: Any
     ) -> None:
         triple = llvm.get_process_triple()
-        sources = cache.fingerprint("runtime/*.py", "*/cpu/*.py", "conv/stencil.py")
+        sources = cache.fingerprint("**/*.py")
         key = (
             function.__module__,
             specialisation,

@@ -114,7 +114,8 @@ def _job(stencil: Stencil, tile: Tile, weights: bool) -> Job:
     """Cuts the target into the largest blocks whose windows fit the scratch."""
     view = stencil.target.view
     windows = stencil.planes.taps * (1 if weights else stencil.fan_in)
-    pixels = _SCRATCH_BYTES // (_FLOAT_BYTES * tile.pixel * (windows + weights))
+    gradient_blocks = 1 if weights else 0
+    pixels = _SCRATCH_BYTES // (_FLOAT_BYTES * tile.pixel * (windows + gradient_blocks))
     widest = max(pixels // (4 * tile.rows * stencil.rows.stride), 64) // stencil.cols.stride
     cols = _even_block(view.cols, widest, tile.cols)
     window_cols = cols * stencil.cols.stride + stencil.cols.reach - 1
@@ -126,7 +127,7 @@ def _job(stencil: Stencil, tile: Tile, weights: bool) -> Job:
     planes = _even_block(view.planes, _MOST_PLANES, 1)
 
     scratch = windows * (window_rows * window_cols * tile.pixel + tile.lanes)
-    scratch += weights * (rows * cols * tile.pixel + tile.lanes)
+    scratch += gradient_blocks * (rows * cols * tile.pixel + tile.lanes)
     block = Extent(planes, rows, cols)
     grid = Extent(*map(ceil_div, view[2:5], block))
     return Job(
