@@ -12,12 +12,13 @@ test: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8
 
-# Needs a GPU, and compute-sanitizer from the CUDA toolkit.
+# Needs a GPU, and compute-sanitizer from the CUDA toolkit. The API errors that it would report
+# are cuda-bindings asking the driver which functions it has.
 test-gpu: .venv/installed
 	$(BIN)/pytest -m gpu
 	for tool in memcheck racecheck; do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-	    $(BIN)/pytest -m gpu -k 'hard_ or each_gpu_tile' || exit; \
+	    --report-api-errors no $(BIN)/pytest -m gpu -k 'hard_ or each_gpu_tile' || exit; \
 	done
 
 # Remakes the tables and the chart from benchmarks/results.

@@ -90,7 +90,7 @@ def _kernel(stencil: Stencil, tile: Tile, weights: bool) -> Kernel:
     if stencil.channels_last:
         if stencil.fan_in == stencil.fan_out == 1 and tile_rows * tile_cols <= 32:
             lane_channels = math.gcd(tile.channels, source_pack, target_pack)
-        lane_bytes = 4 * stencil.fan_in * stencil.taps * lane_channels
+        lane_bytes = 4 * round_up(stencil.fan_in * stencil.taps, 4) * lane_channels
         if lane_bytes > launch.SHARED_BYTES // 4:
             lane_channels = 1
         source_pack = target_pack = lane_channels

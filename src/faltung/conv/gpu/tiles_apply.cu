@@ -5,7 +5,9 @@
 // Torch keeps a filter's taps together, but a warp wants one tap of neighbouring channels, so each
 // block transposes its filters into shared memory. The spare column spreads those writes over banks.
 constexpr int kFilterPitch = kLanes == 1 ? kBlockChannels : kBlockChannels + kLaneChannels;
-using Filters = float[kFanIn * kTaps][kFilterPitch];
+// The compiler reads taps four at a time, so the last four must all be there.
+constexpr int kFilterRows = kFilterPitch % 4 ? (kFanIn * kTaps + 3) / 4 * 4 : kFanIn * kTaps;
+using Filters = float[kFilterRows][kFilterPitch];
 
 inline void stage_filters(Filters& filters, const Scalar* weight, Index first_channel,
                           Index channels) {
