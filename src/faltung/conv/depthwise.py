@@ -26,9 +26,9 @@ _LEAST_WINDOW = 64
 # Past this multiplier a convolution is a matrix product more than a stencil.
 _MOST_USEFUL_MULTIPLIER = 4
 # On two Zen 3 cores, against oneDNN: 5x5 channels last is 0.9x and 3x3x3 is 1.5x. Channels first,
-# 7x7 on rows of 7 is 0.6x, and 3x3 on rows of 56 is 1.7x.
+# 7x7 on rows of 14 is 0.8x, and 3x3 on rows of 56 is 1.2x.
 _LEAST_CPU_USES = 27  # of each input
-_LEAST_CPU_ROW_WORK = 400  # taps times the length of a row
+_LEAST_CPU_MAP_WORK = 10_000  # taps times the square of a row's length
 _PADDED_GRADIENT_BYTES = 32 * 2**20
 
 
@@ -93,7 +93,7 @@ def _loses_to_onednn(problem: Problem, sizes_are_known: bool) -> str | None:
     if problem.first.is_channels_last:
         if taps < _LEAST_CPU_USES * math.prod(geometry.stride):
             return "is slower than oneDNN for small filters on channels-last maps"
-    elif sizes_are_known and geometry.input_shape[-1] * taps < _LEAST_CPU_ROW_WORK:
+    elif sizes_are_known and geometry.input_shape[-1] ** 2 * taps < _LEAST_CPU_MAP_WORK:
         return "is slower than oneDNN for small filters on narrow maps"
     return None
 

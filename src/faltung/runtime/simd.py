@@ -69,6 +69,11 @@ class Pointer(Value):
     def store(self, values: Vector) -> None:
         current().builder.store(values.llvm, self._to_vector(), align=_ALIGNMENT)
 
+    def prefetch(self) -> None:
+        """Start to bring this cache line to L2. Any address is safe."""
+        options = (_INT32(0), _INT32(2), _INT32(1))  # to read, to keep in L2, as data
+        _intrinsic("prefetch.p0", ir.VoidType(), self.llvm, *options)
+
     def load_one(self) -> Vector:
         """One element, in every lane."""
         return Vector(_splat(current().builder.load(self.llvm)))

@@ -20,6 +20,7 @@ from faltung.runtime.tracing import (
     when,
 )
 
+_LINE_FLOATS = 16
 Sums = list[list[Accumulator]]
 
 
@@ -35,8 +36,30 @@ def depthwise_apply(job: Job, form: Form) -> None:
                 image = Image.of(job.addresses.target, job.target, block.sample, channel, plane)
                 for row in loop(block.row, block.end_row, form.tile.rows):
                     for col in loop(block.col, block.end_col, form.tile.cols):
+                        _prefetch(job, form, block, channel, plane, row, col)
                         sums = _sum_tile(ring, block, channel, plane, row, col)
                         _store_tile(form.tile, sums, image, row, col)
+
+
+def _prefetch(
+    job: Job, form: Form, block: Block, channel: Int, plane: Int, top: Int, left: Int
+) -> None:
+    """While a tile is summed, fetches its target, and its share of the next window to be copied."""
+    tile, axis = form.tile, form.planes
+    if form.rows.stride * form.rows.upsampling * form.cols.stride * form.cols.upsampling > 1:
+        return
+    target = Image.of(job.addresses.target, job.target, block.sample, channel, plane)
+    if axis.taps > 1:
+        plane = (plane + 1) * axis.stride + axis.reach - 1 - job.padding.planes
+    else:
+        channel += tile.pixel
+    source = Image.of(
+        job.addresses.source, job.source, block.sample, channel // form.fan_out, plane
+    )
+    for row in range(tile.rows):
+        for col in range(0, tile.cols, 1 if tile.channels_last else _LINE_FLOATS):
+            for image in (source, target):
+                image.at(tile, top + row, left + col).prefetch()
 
 
 def _sum_tile(ring: Ring, block: Block, channel: Int, plane: Int, row: Int, col: Int) -> Sums:
