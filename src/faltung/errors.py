@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 
 class ArgumentError(ValueError, RuntimeError):
@@ -9,6 +10,12 @@ class ArgumentError(ValueError, RuntimeError):
 
     It is both a `ValueError` and a `RuntimeError`, so handlers written for torch or SciPy catch it.
     """
+
+
+def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
+    if not isinstance(value, str | None) or value not in choices:
+        raise ArgumentError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value
 
 
 @contextlib.contextmanager

@@ -12,9 +12,9 @@ import faltung
 from faltung.bench import machine, timing
 from faltung.bench.results import Row, Settings, dtype_name
 from faltung.conv import reference
-from faltung.conv.layout import Shape, in_format
 from faltung.conv.padding import prepadded
 from faltung.conv.problem import Border, Geometry, Pass
+from faltung.runtime.layout import Shape, in_format
 
 LAYOUTS = {"channels first": False, "channels last": True}
 ALL_PASSES = "all passes"

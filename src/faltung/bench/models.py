@@ -14,8 +14,8 @@ from faltung.bench.blocks import MedNextBlock
 from faltung.bench.layers import LAYOUTS
 from faltung.bench.results import Row, Settings, Task, dtype_name
 from faltung.conv import reference
-from faltung.conv.layout import Shape, in_format
 from faltung.errors import needing_extra
+from faltung.runtime.layout import Shape, in_format
 
 # Two networks that round differently drift apart layer by layer. A wrong kernel is off by about 1.
 _ERROR_LIMITS = {torch.bfloat16: 5e-2, torch.float32: 1e-3}

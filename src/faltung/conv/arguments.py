@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 
 from faltung.conv.epilogue import Activation
-from faltung.conv.layout import Operand, Shape
 from faltung.conv.problem import Border, Geometry, Pass, Problem, reach
-from faltung.errors import ArgumentError
+from faltung.errors import ArgumentError, one_of
+from faltung.runtime.layout import Operand, Shape
 
 _LARGEST_OPTION = 2**31 - 1
 _BORDERS = {border.value: border for border in Border}
@@ -55,12 +55,6 @@ class Arguments(NamedTuple):
             )
         activation = _ACTIVATIONS[one_of("activation", self.activation, tuple(_ACTIVATIONS))]
         return Problem(self.pass_, geometry, first, second, bias, residual, activation)
-
-
-def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
-    if not isinstance(value, str | None) or value not in choices:
-        raise ArgumentError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
-    return value
 
 
 def _check_kinds(input: Operand, others: tuple[tuple[str, Operand | None], ...]) -> None:

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from faltung.conv import derivatives, plans
 from faltung.conv.epilogue import Activation
-from faltung.conv.layout import Operand
 from faltung.conv.problem import Border, Geometry, Pass, Step
+from faltung.runtime.layout import Operand
 
 _SCHEMA = (
     "(Tensor first, Tensor second, Tensor? bias, Tensor? residual, SymInt[] input_shape, "

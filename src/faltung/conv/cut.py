@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from faltung.conv.stencil import Axis
+from faltung.runtime.sizes import ceil_div, round_up
 
 
 class Cut(NamedTuple):
@@ -38,16 +39,3 @@ class Cut(NamedTuple):
 
     def tiles(self, size: int) -> int:
         return min(ceil_div(size, self.tile * self.spacing) * self.spacing, size)
-
-
-def ceil_div(number: int, divisor: int) -> int:
-    return -(-number // divisor)
-
-
-def round_up(number: int, multiple: int) -> int:
-    return ceil_div(number, multiple) * multiple
-
-
-def even_patch(taps: int, most: int, multiple: int = 1) -> int:
-    """The patch that cuts `taps` into the fewest pieces of at most about `most`, evenly."""
-    return min(taps, round_up(ceil_div(taps, ceil_div(taps, most)), multiple))

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from faltung.conv import padding
-from faltung.conv.layout import Operand
 from faltung.conv.problem import Border, Pass, Problem, Run
 from faltung.conv.stencil import Apply, Stencil, Weights, axes_of, map_of
 from faltung.runtime import cuda, memory
+from faltung.runtime.layout import Operand
 from faltung.runtime.memory import Allocator
 
 _GPU_DTYPES = (torch.float32, torch.float16, torch.bfloat16)

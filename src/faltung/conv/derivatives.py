@@ -8,8 +8,8 @@ from torch import Tensor
 
 from faltung.conv import epilogue
 from faltung.conv.epilogue import Activation
-from faltung.conv.layout import Operand, in_format
 from faltung.conv.problem import Pass, Step
+from faltung.runtime.layout import Operand, in_format
 
 RunStep = Callable[[Step, Tensor, Tensor, None, None], Tensor]
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]

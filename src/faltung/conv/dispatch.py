@@ -9,23 +9,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_torch_dispatch_stack
-from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
 
 from faltung.conv import custom_op, derivatives, epilogue, plans, select, with_torch
 from faltung.conv.epilogue import NEED_THEIR_INPUT, Activation
-from faltung.conv.layout import Operand
-from faltung.conv.plans import ORDINARY_TYPES, Plan
+from faltung.conv.plans import Plan
 from faltung.conv.problem import Problem, Request, Step
 from faltung.errors import ArgumentError
+from faltung.runtime.layout import Operand
+from faltung.runtime.watchers import ORDINARY_TYPES, are_plain, is_transformed, is_watched
 
 
 def run_planned(
     request: object, first: Any, second: Any, bias: Any, residual: Any
 ) -> Tensor | None:
     """The short way, if an equal call has gone it before. The arguments may be anything."""
-    if _is_watched():
+    if is_watched():
         return None
     plan = plans.find(request, first, second, bias, residual)
     return None if plan is None else _run_plan(plan, first, second, bias, residual)
@@ -38,7 +36,7 @@ def run(
     result = run_planned(request, *tensors)
     if result is not None:
         return result
-    if _is_watched() or not _are_plain(*tensors):
+    if is_watched() or not are_plain(*tensors):
         return _run_as_operator(request, *tensors)
     return _run_plan(plans.get(request, *tensors), *tensors)
 
@@ -94,14 +92,13 @@ def _run_as_operator(
     tensors = (first, second, bias, residual)
     problem = describe(request, *tensors)
     is_torch = select.leaves_to_torch(problem, request.algorithm, at_run_time=False)
-    is_transformed = _is_transformed()
-    if is_transformed and request.algorithm in select.ALGORITHMS:
+    if is_transformed() and request.algorithm in select.ALGORITHMS:
         raise ArgumentError(
             f"algorithm={request.algorithm!r} cannot run under torch.func, forward-mode "
             "differentiation or torch.jit.trace; algorithm='auto' would run"
         )
     is_subclass = any(t is not None and type(t) not in ORDINARY_TYPES for t in tensors)
-    if is_torch or is_transformed or (is_subclass and request.algorithm == "auto"):
+    if is_torch or is_transformed() or (is_subclass and request.algorithm == "auto"):
         return with_torch.prepare(problem)(*tensors)
     step = Step(problem.pass_, problem.geometry, request.algorithm, problem.activation)
     if step.activation in NEED_THEIR_INPUT and _needs_gradient(*tensors):
@@ -114,31 +111,6 @@ def _run_unfused(
 ) -> Tensor:
     linear = Step(step.pass_, step.geometry, step.algorithm, Activation.IDENTITY)
     return epilogue.finish(run(linear, first, second, bias, residual), None, step.activation)
-
-
-def _are_plain(*tensors: Tensor | None) -> bool:
-    """Whether each tensor's values are just what lies at its address."""
-    return all(
-        type(tensor) in ORDINARY_TYPES
-        and torch._C._has_storage(tensor)
-        and not (tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor())
-        for tensor in tensors
-        if tensor is not None
-    )
-
-
-def _is_watched() -> bool:
-    """Whether anything needs to see the call as an operator."""
-    return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0 or _is_transformed()
-
-
-def _is_transformed() -> bool:
-    """Whether a transform is at work that only torch's own operators take part in."""
-    return (
-        _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or _get_tracing_state() is not None
-    )
 
 
 def _needs_gradient(

@@ -3,8 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from faltung.conv.layout import Shape
 from faltung.conv.problem import Border, Geometry
+from faltung.runtime.layout import Shape
 
 
 def pad(maps: Tensor, before: Shape, after: Shape, border: Border = Border.ZEROS) -> Tensor:

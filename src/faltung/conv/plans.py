@@ -3,15 +3,14 @@
 import os
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from faltung.conv import select, with_torch
-from faltung.conv.layout import WIDEST_ACCESS, Operand
 from faltung.conv.problem import Request, Run, Step
 from faltung.errors import ArgumentError
+from faltung.runtime.layout import WIDEST_ACCESS, Operand
+from faltung.runtime.watchers import ORDINARY_TYPES
 
-ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
 _MOST_PLANS = 4096
 # The dictionary behind os.environ, whose own `get` would add a tenth to the time of a call.
 _ENVIRONMENT: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from faltung.conv.epilogue import Activation
-from faltung.conv.layout import Operand, Shape
+from faltung.runtime.layout import Operand, Shape
 
 Run = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
 """What an algorithm makes of a Problem: (first, second, bias, residual) -> result."""

@@ -3,9 +3,8 @@
 import os
 
 from faltung.conv import depthwise
-from faltung.conv.arguments import one_of
 from faltung.conv.problem import Pass, Problem
-from faltung.errors import ArgumentError
+from faltung.errors import ArgumentError, one_of
 
 # Our algorithms, in the order in which "auto" tries them. Each is a module with the functions
 # `declines`, `unavailable`, `loses`, `technique` and `prepare`.

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from faltung.conv.epilogue import Activation
-from faltung.conv.layout import WIDEST_ACCESS, Operand, Shape
 from faltung.conv.problem import Border, Geometry, Pass
+from faltung.runtime.layout import WIDEST_ACCESS, Operand, Shape
 
 # What a back end makes of a stencil. Weights and biases are contiguous.
 Apply = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]

@@ -168,6 +168,11 @@ def tasks(count: Integer) -> Iterator[Int]:
     return _repeat(_count(0), count, lambda _: _count(0))
 
 
+def share(total: int, part: Int, parts: int) -> Iterator[Int]:
+    """A loop over one of `parts` even shares of the numbers below `total`."""
+    return loop(total * part // parts, total * (part + 1) // parts)
+
+
 def _repeat(start: Integer, stop: Integer, advance: Callable[[Int], Int]) -> Iterator[Int]:
     builder = current().builder
     test, body, after = (builder.append_basic_block() for _ in range(3))

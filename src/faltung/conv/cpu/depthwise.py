@@ -12,10 +12,11 @@ from torch import Tensor
 from faltung.conv import epilogue
 from faltung.conv.cpu import kernels
 from faltung.conv.cpu.job import Addresses, Extent, Form, Job, Tile
-from faltung.conv.cut import Cut, ceil_div, even_patch, round_up
+from faltung.conv.cut import Cut
 from faltung.conv.stencil import Apply, Axis, Stencil, Weights
 from faltung.runtime import cpu
 from faltung.runtime.memory import Allocator
+from faltung.runtime.sizes import ceil_div, even_patch, round_up
 
 _FLOAT_BYTES = 4
 _PAGE_FLOATS = 1024  # between threads, so that prefetching does not take a neighbour's scratch

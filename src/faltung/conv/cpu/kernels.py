@@ -5,16 +5,17 @@ from collections.abc import Iterator
 from faltung.conv.cpu import windows
 from faltung.conv.cpu.job import Form, Job, Tile
 from faltung.conv.cpu.windows import Block, Frame, Image, Ring
-from faltung.conv.cut import round_up
 from faltung.conv.problem import Border
 from faltung.conv.stencil import Axis
 from faltung.runtime.simd import Accumulator, Pointer, Vector
+from faltung.runtime.sizes import round_up
 from faltung.runtime.tracing import (
     Condition,
     Int,
     Integer,
     either,
     loop,
+    share,
     take_thread_number,
     tasks,
     when,
@@ -28,7 +29,7 @@ def depthwise_apply(job: Job, form: Form) -> None:
     """The forward pass and the input gradient."""
     ring = Ring(job, form, _scratch(job), form.fan_in)
     for task in tasks(job.tasks):
-        for unit in _share(job.blocks * job.channel_blocks, task, job.tasks):
+        for unit in share(job.blocks * job.channel_blocks, task, job.tasks):
             block = Block.numbered(job, unit // job.channel_blocks)
             channel = unit % job.channel_blocks * form.tile.pixel
             for plane in loop(block.plane, block.end_plane):
@@ -129,7 +130,7 @@ def depthwise_weights(job: Job, form: Form) -> None:
     for task in tasks(job.tasks):
         filter = task % job.channel_blocks * tile.pixel
         channel = filter // form.fan_in
-        for number in _share(
+        for number in share(
             job.blocks, task // job.channel_blocks, job.tasks // job.channel_blocks
         ):
             block = Block.numbered(job, number)
@@ -213,8 +214,3 @@ def _add_to_pixel(tile: Tile, place: Pointer, values: Vector) -> None:
 
 def _scratch(job: Job) -> Pointer:
     return Pointer.at(job.addresses.scratch) + take_thread_number() * job.scratch_per_thread
-
-
-def _share(total: int, part: Int, parts: int) -> Iterator[Int]:
-    """A loop over one of `parts` even shares of the numbers below `total`."""
-    return loop(total * part // parts, total * (part + 1) // parts)

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import torch
 
-from faltung.conv.cut import Cut, ceil_div, even_patch, round_up
+from faltung.conv.cut import Cut
 from faltung.conv.gpu import launch
 from faltung.conv.gpu.launch import WARP_SIZE, Blocks, Kernel
 from faltung.conv.stencil import Apply, Stencil, Weights
 from faltung.runtime.memory import Allocator
+from faltung.runtime.sizes import ceil_div, even_patch, round_up
 
 NAME = "banded products"
 # On an H200, register tiles draw level at 5x5 on 28x28 maps (19 taps for each slot of a tile),

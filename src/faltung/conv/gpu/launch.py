@@ -7,11 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from faltung.conv.cut import Cut, ceil_div
+from faltung.conv.cut import Cut
 from faltung.conv.problem import Border
 from faltung.conv.stencil import Apply, Map, Stencil, View, Weights
 from faltung.runtime import cuda, memory, nvrtc
 from faltung.runtime.memory import Allocator
+from faltung.runtime.sizes import ceil_div
 
 WARP_SIZE = 32
 SHARED_BYTES = 48 * 1024  # what a block can declare statically, on every card

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import torch
 
-from faltung.conv.cut import Cut, ceil_div, even_patch, round_up
+from faltung.conv.cut import Cut
 from faltung.conv.gpu import launch
 from faltung.conv.gpu.launch import Blocks, Kernel
 from faltung.conv.stencil import Apply, Axis, Stencil, Weights
 from faltung.runtime.memory import Allocator
+from faltung.runtime.sizes import ceil_div, even_patch, round_up
 
 NAME = "register tiles"
 _THREADS = 128

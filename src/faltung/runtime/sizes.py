@@ -1,0 +1,14 @@
+"""Cutting lengths into whole pieces."""
+
+
+def ceil_div(number: int, divisor: int) -> int:
+    return -(-number // divisor)
+
+
+def round_up(number: int, multiple: int) -> int:
+    return ceil_div(number, multiple) * multiple
+
+
+def even_patch(taps: int, most: int, multiple: int = 1) -> int:
+    """The patch that cuts `taps` into the fewest pieces of at most about `most`, evenly."""
+    return min(taps, round_up(ceil_div(taps, ceil_div(taps, most)), multiple))

@@ -1,0 +1,34 @@
+"""Whether a kernel may go straight to a tensor's memory, past torch's dispatcher."""
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def are_plain(*tensors: Tensor | None) -> bool:
+    """Whether each tensor's values are just what lies at its address."""
+    return all(
+        type(tensor) in ORDINARY_TYPES
+        and torch._C._has_storage(tensor)
+        and not (tensor.is_meta or tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor())
+        for tensor in tensors
+        if tensor is not None
+    )
+
+
+def is_watched() -> bool:
+    """Whether anything needs to see the call as an operator."""
+    return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0 or is_transformed()
+
+
+def is_transformed() -> bool:
+    """Whether a transform is at work that only torch's own operators take part in."""
+    return (
+        _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _get_tracing_state() is not None
+    )
