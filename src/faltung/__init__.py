@@ -1,6 +1,6 @@
-"""Fast convolutions for PyTorch."""
+"""Fast convolutions for PyTorch, NumPy and CuPy."""
 
-from faltung import nn
+from faltung import ndimage, nn
 from faltung.conv.explain import Choice, Explanation, explain
 from faltung.conv.functional import (
     conv1d,
@@ -33,5 +33,6 @@ __all__ = [
     "conv_transpose3d",
     "convert",
     "explain",
+    "ndimage",
     "nn",
 ]

@@ -76,7 +76,7 @@ def test_cpu_kernels_compile(processor, triple, elf_machine, layout):
             run_passes(Layer((30, 40), 5, padding=2, groups=16, layout=layout))
         assert len(programs) == 2
         for program in programs:
-            assert cpu.object_code(*program, triple)[18] == elf_machine
+            assert cpu.object_code(triple, *program)[18] == elf_machine
 
 
 @pytest.mark.parametrize("layout", ["first", "last"])

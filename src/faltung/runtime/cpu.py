@@ -39,6 +39,9 @@ class Processor(NamedTuple):
     llvm_name: str
     register_class: str
 
+    def lanes_of(self, real: torch.dtype) -> int:
+        return self.lanes * torch.float32.itemsize // real.itemsize
+
 
 AVX512 = Processor("AVX-512", 16, 32, "x86-64-v4", "v")
 AVX2 = Processor("AVX2", 8, 16, "x86-64-v3", "x")
@@ -60,16 +63,21 @@ def pack(fields: tuple[Any, ...]) -> "array.array[int]":
 
 
 class Kernel:
-    """The machine code of `function(job, specialisation)`, loaded."""
+    """The machine code of `function(job, specialisation)`, loaded. Its vectors hold `real`."""
 
     def __init__(
-        self, function: Callable[[Any, Any], None], job: type, specialisation: Any
+        self,
+        function: Callable[[Any, Any], None],
+        job: type,
+        specialisation: Any,
+        real: torch.dtype = torch.float32,
     ) -> None:
         triple = llvm.get_process_triple()
         sources = cache.fingerprint("**/*.py")
         key = (
             function.__module__,
             specialisation,
+            real,
             processor(),
             triple,
             llvmlite.__version__,
@@ -77,7 +85,9 @@ class Kernel:
         )
         with _llvm_lock:
             code = cache.fetch(
-                function.__name__, key, lambda: object_code(function, job, specialisation, triple)
+                function.__name__,
+                key,
+                lambda: object_code(triple, function, job, specialisation, real),
             )
             module = llvm.parse_assembly("", llvm.create_context())
             self._engine = llvm.create_mcjit_compiler(module, _target_machine(triple))
@@ -99,11 +109,15 @@ class Kernel:
 
 
 def object_code(
-    function: Callable[[Any, Any], None], job: type, specialisation: Any, triple: str
+    triple: str,
+    function: Callable[[Any, Any], None],
+    job: type,
+    specialisation: Any,
+    real: torch.dtype = torch.float32,
 ) -> bytes:
-    lanes, register_class = processor().lanes, processor().register_class
+    lanes, register_class = processor().lanes_of(real), processor().register_class
     source = tracing.record(
-        lambda traced: function(traced, specialisation), job, _ENTRY, lanes, register_class
+        lambda traced: function(traced, specialisation), job, _ENTRY, real, lanes, register_class
     )
     module = llvm.parse_assembly(source, llvm.create_context())
     machine = _target_machine(triple)

@@ -1,9 +1,11 @@
 """How tensors lie in memory."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from faltung.runtime.memory import strides_in_order
 
 Shape = tuple[int, ...]
 WIDEST_ACCESS = 16  # bytes
@@ -45,13 +47,9 @@ class Operand(NamedTuple):
     def dense(self, channels_last: bool, shape: Shape | None = None) -> "Operand":
         """A fresh tensor of this kind, without gaps, in the given format."""
         shape = self.shape if shape is None else shape
-        spatial = range(len(shape) - 1, 1, -1)
-        strides = [0] * len(shape)
-        step: Any = 1  # an int, or the compiler's symbol for one
-        for axis in (1, *spatial, 0) if channels_last else (*spatial, 1, 0):
-            strides[axis] = step
-            step = step * torch.sym_max(shape[axis], 1)
-        return Operand(tuple(shape), tuple(strides), self.dtype, self.device)
+        spatial = range(2, len(shape))
+        order = (0, *spatial, 1) if channels_last else (0, 1, *spatial)
+        return Operand(tuple(shape), strides_in_order(shape, order), self.dtype, self.device)
 
     def broadcast(self, shape: Shape) -> "Operand":
         missing = len(shape) - len(self.shape)

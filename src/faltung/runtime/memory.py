@@ -1,10 +1,11 @@
-"""Fresh tensors."""
+"""Fresh tensors, and where tensors lie."""
 
 import ctypes
 import functools
 import math
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,6 +31,48 @@ def allocator(
     if is_large and device.type == "cpu" and hasattr(mmap, "MADV_HUGEPAGE"):
         return lambda: _in_huge_pages(allocate())
     return allocate
+
+
+def empty_like(tensor: Tensor, dtype: torch.dtype, order: Sequence[int] | None = None) -> Tensor:
+    """A fresh tensor of the same shape, whose axes lie in `order` or else as the tensor's do."""
+    strides = dense_strides(tensor) if order is None else strides_in_order(tensor.shape, order)
+    return allocator(tuple(tensor.shape), strides, dtype, tensor.device)()
+
+
+def axis_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """The axes from the outermost in memory to the innermost. Those that take no steps lead."""
+
+    def inwardness(axis: int) -> tuple[bool, int]:
+        return (True, -strides[axis]) if shape[axis] > 1 and strides[axis] > 0 else (False, 0)
+
+    return tuple(sorted(range(len(shape)), key=inwardness))
+
+
+def dense_strides(tensor: Tensor) -> tuple[int, ...]:
+    """The tensor's strides if it had no gaps. One that is broadcast becomes contiguous."""
+    shape, strides = tensor.shape, tensor.stride()
+    is_plain = tensor.is_contiguous() or 0 in strides
+    return strides_in_order(shape, range(len(shape)) if is_plain else axis_order(shape, strides))
+
+
+def strides_in_order(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+    strides = [0] * len(shape)
+    step: Any = 1  # an int, or the compiler's symbol for one
+    for axis in reversed(order):
+        strides[axis] = step
+        step = step * torch.sym_max(shape[axis], 1)
+    return tuple(strides)
+
+
+def may_overlap(first: Tensor, second: Tensor) -> bool:
+    """By address, since two tensors from other libraries may share memory and not a storage."""
+    return first.data_ptr() < _end(second) and second.data_ptr() < _end(first)
+
+
+def _end(tensor: Tensor) -> int:
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    last = sum([(size - 1) * stride for size, stride in axes])
+    return tensor.data_ptr() + (last + 1) * tensor.itemsize
 
 
 def _in_huge_pages(tensor: Tensor) -> Tensor:

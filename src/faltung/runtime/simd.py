@@ -1,11 +1,12 @@
-"""Vectors of float32 for traced kernels, as wide as the processor's registers."""
+"""Vectors of floats for traced kernels, as wide as the processor's registers."""
 
+import torch
 from llvmlite import ir
 
+from faltung.runtime import conversion
 from faltung.runtime.tracing import Integer, Value, current, either, word
 
-_FLOAT, _INT32 = ir.FloatType(), ir.IntType(32)
-_ALIGNMENT = 4
+_INT32 = ir.IntType(32)
 
 
 class Vector(Value):
@@ -13,8 +14,29 @@ class Vector(Value):
     def zeros(cls) -> "Vector":
         return cls(_vector_type()(None))
 
+    @classmethod
+    def full(cls, number: float) -> "Vector":
+        return cls(_vector_type()([number] * current().lanes))
+
     def __add__(self, other: "Vector") -> "Vector":
         return Vector(current().builder.fadd(self.llvm, other.llvm))
+
+    def __mul__(self, other: "Vector") -> "Vector":
+        return Vector(current().builder.fmul(self.llvm, other.llvm))
+
+    def __truediv__(self, other: "Vector") -> "Vector":
+        return Vector(current().builder.fdiv(self.llvm, other.llvm))
+
+    def round(self) -> "Vector":
+        """Half to even."""
+        return Vector(_intrinsic("rint.{}", _vector_type(), self.llvm))
+
+    def clamp(self, lowest: "Vector", highest: "Vector") -> "Vector":
+        """NaN becomes `lowest`."""
+        builder, values = current().builder, self.llvm
+        for relation, limit in ((">", lowest.llvm), ("<", highest.llvm)):
+            values = builder.select(builder.fcmp_ordered(relation, values, limit), values, limit)
+        return Vector(values)
 
     def total(self) -> "Vector":
         """The sum of the lanes, in each of them."""
@@ -40,7 +62,7 @@ class Accumulator:
         return Vector(current().builder.load(self._slot))
 
     def add_product(self, left: Vector, right: Vector) -> None:
-        builder, _, register_class = current()
+        builder, register_class = current().builder, current().register_class
         sums = _intrinsic("fmuladd.{}", _vector_type(), left.llvm, right.llvm, self.value.llvm)
         if register_class:
             # An empty instruction pins the order. Left alone, LLVM finishes one sum before it
@@ -51,40 +73,50 @@ class Accumulator:
 
 
 class Pointer(Value):
-    """The address of a float32. Adding to it counts in elements."""
+    """The address of an element, which loads and stores convert. Adding counts in elements."""
+
+    def __init__(self, llvm: ir.Value, dtype: torch.dtype) -> None:
+        super().__init__(llvm)
+        self.dtype = dtype
 
     @classmethod
-    def at(cls, address: Integer) -> "Pointer":
-        return cls(current().builder.inttoptr(word(address), _FLOAT.as_pointer()))
+    def at(cls, address: Integer, dtype: torch.dtype | None = None) -> "Pointer":
+        """By default, of the kernel's own kind of float."""
+        dtype = dtype or current().real
+        pointer = conversion.element_type(dtype).as_pointer()
+        return cls(current().builder.inttoptr(word(address), pointer), dtype)
 
     def __add__(self, elements: Integer) -> "Pointer":
-        return Pointer(current().builder.gep(self.llvm, [word(elements)]))
+        return Pointer(current().builder.gep(self.llvm, [word(elements)]), self.dtype)
 
     def load(self, stride: int = 1) -> Vector:
         """Every `stride`-th element. This touches `stride` whole vectors."""
         lanes = current().lanes
-        values = current().builder.load(self._to_vector(lanes * stride), align=_ALIGNMENT)
-        return Vector(_shuffle(values, [lane * stride for lane in range(lanes)]))
+        values = current().builder.load(self._to_vector(lanes * stride), align=self.dtype.itemsize)
+        return self._widened(_shuffle(values, [lane * stride for lane in range(lanes)]))
 
     def store(self, values: Vector) -> None:
-        current().builder.store(values.llvm, self._to_vector(), align=_ALIGNMENT)
+        current().builder.store(
+            self._narrowed(values), self._to_vector(), align=self.dtype.itemsize
+        )
 
     def prefetch(self) -> None:
         """Start to bring this cache line to L2. Any address is safe."""
+        address = current().builder.bitcast(self.llvm, _INT32.as_pointer())
         options = (_INT32(0), _INT32(2), _INT32(1))  # to read, to keep in L2, as data
-        _intrinsic("prefetch.p0", ir.VoidType(), self.llvm, *options)
+        _intrinsic("prefetch.p0", ir.VoidType(), address, *options)
 
     def load_one(self) -> Vector:
         """One element, in every lane."""
-        return Vector(_splat(current().builder.load(self.llvm)))
+        return self._widened(_splat(current().builder.load(self.llvm)))
 
     def store_one(self, values: Vector) -> None:
         """The first lane."""
         builder = current().builder
-        builder.store(builder.extract_element(values.llvm, _INT32(0)), self.llvm)
+        builder.store(builder.extract_element(self._narrowed(values), _INT32(0)), self.llvm)
 
     def load_first(self, count: Integer) -> Vector:
-        """Up to `count` elements, then zeros. Nothing past them is touched."""
+        """Up to `count` elements, then zeros. Nothing past them is touched, or converted."""
         builder = current().builder
         # Masks are kept for the edges: NEON has none, and those of AVX2 are slow.
         with either(count >= current().lanes) as (whole, partial):
@@ -93,7 +125,7 @@ class Pointer(Value):
             with partial:
                 arguments = (
                     self._to_vector(),
-                    _INT32(_ALIGNMENT),
+                    _INT32(self.dtype.itemsize),
                     _mask(count),
                     Vector.zeros().llvm,
                 )
@@ -105,20 +137,32 @@ class Pointer(Value):
         return Vector(values)
 
     def store_first(self, values: Vector, count: Integer) -> None:
-        """Up to `count` lanes."""
+        """Up to `count` lanes, without conversion."""
         with either(count >= current().lanes) as (whole, partial):
             with whole:
                 self.store(values)
             with partial:
-                arguments = (values.llvm, self._to_vector(), _INT32(_ALIGNMENT), _mask(count))
+                arguments = (
+                    values.llvm,
+                    self._to_vector(),
+                    _INT32(self.dtype.itemsize),
+                    _mask(count),
+                )
                 _intrinsic("masked.store.{}.p0", ir.VoidType(), *arguments)
 
     def _to_vector(self, lanes: int | None = None) -> ir.Value:
-        return current().builder.bitcast(self.llvm, _vector_type(lanes).as_pointer())
+        stored = ir.VectorType(conversion.element_type(self.dtype), lanes or current().lanes)
+        return current().builder.bitcast(self.llvm, stored.as_pointer())
+
+    def _widened(self, values: ir.Value) -> Vector:
+        return Vector(conversion.widen(current().builder, values, self.dtype, current().real))
+
+    def _narrowed(self, values: Vector) -> ir.Value:
+        return conversion.narrow(current().builder, values.llvm, self.dtype)
 
 
-def _vector_type(lanes: int | None = None) -> ir.Type:
-    return ir.VectorType(_FLOAT, lanes or current().lanes)
+def _vector_type() -> ir.Type:
+    return ir.VectorType(conversion.element_type(current().real), current().lanes)
 
 
 def _integers(values: list[int]) -> ir.Value:
@@ -132,20 +176,20 @@ def _shuffle(values: ir.Value, order: list[int]) -> ir.Value:
 
 
 def _splat(scalar: ir.Value) -> ir.Value:
-    builder, lanes, _ = current()
+    builder, lanes = current().builder, current().lanes
     undefined = ir.VectorType(scalar.type, lanes)(ir.Undefined)
     return _shuffle(builder.insert_element(undefined, scalar, _INT32(0)), [0] * lanes)
 
 
 def _mask(count: Integer) -> ir.Value:
-    builder, lanes, _ = current()
+    builder, lanes = current().builder, current().lanes
     limit = _splat(builder.trunc(word(count), _INT32))
     return builder.icmp_signed("<", _integers(list(range(lanes))), limit)
 
 
 def _intrinsic(name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
-    builder, lanes, _ = current()
-    name = "llvm." + name.format(f"v{lanes}f32")
+    builder, lanes = current().builder, current().lanes
+    name = "llvm." + name.format(f"v{lanes}f{8 * current().real.itemsize}")
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     function = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
     return builder.call(function, arguments)

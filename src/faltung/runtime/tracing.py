@@ -15,6 +15,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from llvmlite import ir
 
 WORD = ir.IntType(64)
@@ -26,6 +27,7 @@ class Trace(NamedTuple):
     """The kernel being recorded."""
 
     builder: ir.IRBuilder
+    real: torch.dtype  # of its vectors
     lanes: int
     register_class: str  # a vector register, as a constraint of inline assembly
 
@@ -35,14 +37,19 @@ current = _trace.get
 
 
 def record(
-    kernel: Callable[[Any], None], job: type, name: str, lanes: int, register_class: str
+    kernel: Callable[[Any], None],
+    job: type,
+    name: str,
+    real: torch.dtype,
+    lanes: int,
+    register_class: str,
 ) -> str:
     """The LLVM source of `void name(int64* job)`. `kernel` gets a `job` whose fields are `Int`s."""
     module = ir.Module()
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [WORD.as_pointer()]), name)
     function.attributes.add("nounwind")
     builder = ir.IRBuilder(function.append_basic_block())
-    token = _trace.set(Trace(builder, lanes, register_class))
+    token = _trace.set(Trace(builder, real, lanes, register_class))
     try:
         kernel(_read(job, (Int(builder.load(_word(index))) for index in itertools.count(COUNTERS))))
     finally:
@@ -129,7 +136,7 @@ Condition = Bool | bool
 
 
 def word(number: Integer) -> ir.Value:
-    return number.llvm if isinstance(number, Int) else WORD(number)
+    return number.llvm if isinstance(number, Int) else WORD(int(number))
 
 
 def _bit(condition: Condition) -> ir.Value:
@@ -168,7 +175,7 @@ def tasks(count: Integer) -> Iterator[Int]:
     return _repeat(_count(0), count, lambda _: _count(0))
 
 
-def share(total: int, part: Int, parts: int) -> Iterator[Int]:
+def share(total: Integer, part: Int, parts: int) -> Iterator[Int]:
     """A loop over one of `parts` even shares of the numbers below `total`."""
     return loop(total * part // parts, total * (part + 1) // parts)
 

@@ -1,0 +1,56 @@
+"""A filter as torch operators, a factor at a time. This is differentiable, and may be complex."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from faltung.ndimage import custom_op, passes, precision, reference
+from faltung.ndimage.problem import Factor, Filter, Span
+from faltung.runtime import watchers
+
+_Correlate = Callable[[Tensor, Tensor, tuple[Span, ...], float], Tensor]
+
+
+def run(filter: Filter, image: Tensor, dtype: torch.dtype) -> Tensor:
+    arithmetic = precision.choose(filter, image.dtype, dtype)
+    is_ordinary = all(type(t) in watchers.ORDINARY_TYPES for t in (image, *filter.tensors))
+    is_ours = is_ordinary and not watchers.is_transformed() and passes.has_kernels(image.device)
+    correlate = custom_op.correlate if is_ours else reference.correlate
+    image = _in_precision(image, arithmetic.real)
+    if image.numel() == 0:
+        return image.to(dtype, copy=True)
+    results = []
+    for term in filter.terms:
+        result = image
+        for factor in term:
+            result = _apply(correlate, factor, result, filter.cval)
+        results.append(result)
+    total = _magnitude(results) if filter.is_magnitude else functools.reduce(torch.add, results)
+    return reference.convert(total, dtype, arithmetic)
+
+
+def _apply(correlate: _Correlate, factor: Factor, image: Tensor, cval: complex) -> Tensor:
+    weights = _in_precision(factor.tensor(), image.real.dtype)
+
+    def by_real(weights: Tensor) -> Tensor:
+        real = correlate(image.real, weights, factor.spans, cval.real)
+        if not image.is_complex():
+            return real
+        return torch.complex(real, correlate(image.imag, weights, factor.spans, cval.imag))
+
+    if weights.is_complex():
+        return by_real(weights.real) + 1j * by_real(weights.imag)
+    return by_real(weights) if factor.divisor == 1 else by_real(weights) / factor.divisor
+
+
+def _magnitude(results: list[Tensor]) -> Tensor:
+    stacked = torch.stack(results)
+    if stacked.is_complex():
+        return stacked.square().sum(0).sqrt()
+    return torch.linalg.vector_norm(stacked, dim=0)  # Its gradient is 0 on flat ground, not NaN.
+
+
+def _in_precision(tensor: Tensor, real: torch.dtype) -> Tensor:
+    return tensor.to(torch.promote_types(real, torch.complex64) if tensor.is_complex() else real)

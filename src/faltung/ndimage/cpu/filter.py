@@ -1,0 +1,84 @@
+"""Filters on the CPU: tiles, blocks and the host side of kernel.py."""
+
+import functools
+import math
+
+import torch
+
+from faltung.ndimage.cpu import kernel
+from faltung.ndimage.cpu.job import Addresses, Extent, Form, Job, Tile
+from faltung.ndimage.stencil import Grid, Launch, Scalars, Stencil
+from faltung.runtime import cpu
+from faltung.runtime.sizes import ceil_div, even_patch, round_up
+
+MOST_SLAB_BYTES = 2**24  # Larger images between passes would leave the cache.
+_MOST_FUSED_TAPS = 257
+_WINDOW_BYTES = 2**18  # of a block, so that its windows stay in L2
+_WIDEST_BYTES = 4096  # of a block's rows
+_LEAST_BLOCK_ROWS = 40
+_MOST_BLOCK_PLANES = 32
+_TASKS = 256  # at least, where there is the work: enough to keep many threads evenly busy
+_PAGE_BYTES = 4096  # between threads, so that prefetching does not take a neighbour's scratch
+_LEAST_SHARED_WORK = 200_000  # multiply-adds; less takes about as long as waking the threads
+
+
+def fuses(row_taps: int, col_taps: int, channels: int) -> bool:
+    return max(row_taps, col_taps) <= _MOST_FUSED_TAPS
+
+
+def choose_tile(grid: Grid) -> Tile:
+    """The largest tile that leaves registers for a line of the window, and for the taps."""
+    patch = even_patch(grid.rows.taps, 32)
+    if grid.rows.length == grid.rows.taps == 1:
+        return Tile(1, kernel.LINE_VECTORS, patch)
+    return Tile(8 if cpu.processor().registers >= 32 else 5, 2, patch)
+
+
+def prepare(stencil: Stencil) -> Launch:
+    grid, (real, rounding, _) = stencil.grid, stencil.arithmetic
+    tile = choose_tile(grid)
+    job, pitch = _cut(stencil, tile)
+    kinds = (stencil.source.dtype, stencil.target.dtype, rounding)
+    form = Form(*kinds, stencil.divisor != 1, stencil.is_separable, grid.rows.taps, tile, pitch)
+    run = _kernel(kernel.filter_blocks, Job, form, real)
+    fixed, values = cpu.pack(job[1:]), stencil.values
+    work = math.prod(stencil.target.shape) * grid.planes.taps * grid.rows.taps * grid.cols.taps
+
+    def launch(source: int, target: int, taps: int) -> None:
+        threads = 1 if work < _LEAST_SHARED_WORK or job.tasks == 1 else torch.get_num_threads()
+        scratch = torch.empty(threads * job.scratch_per_thread, dtype=real, device="cpu")
+        scalars = values.buffer_info()[0]
+        taps = taps or scalars + len(Scalars._fields) * values.itemsize
+        run(cpu.pack((source, target, scalars, taps, scratch.data_ptr())) + fixed, threads)
+
+    return launch
+
+
+def _cut(stencil: Stencil, tile: Tile) -> tuple[Job, int]:
+    """Blocks tall enough for their halo not to matter, and then as wide as fits. Also the pitch."""
+    grid, itemsize = stencil.grid, stencil.arithmetic.real.itemsize
+    lanes = cpu.processor().lanes_of(stencil.arithmetic.real)
+    halo_rows, halo_cols = grid.rows.taps - 1, (grid.cols.taps - 1) * grid.channels
+    step = lanes * (kernel.LINE_VECTORS if stencil.is_separable else tile.vectors)
+
+    tallest = 1 if tile.rows == 1 else min(max(_LEAST_BLOCK_ROWS, 6 * halo_rows), 1024)
+    room = min(_WINDOW_BYTES // (grid.planes.taps * (tallest + halo_rows)), _WIDEST_BYTES)
+    widest = 1 << (max(room // itemsize, 2 * step, min(halo_cols, 1024)).bit_length() - 1)
+    # An odd number of cache lines spreads a column of the window over the cache's sets.
+    cache_line = 64 // itemsize
+    pitch = widest + (2 * ceil_div(halo_cols + lanes, 2 * cache_line) + 1) * cache_line
+
+    block = Extent(
+        even_patch(grid.planes.length, _MOST_BLOCK_PLANES),
+        round_up(even_patch(grid.rows.length, tallest), tile.rows),
+        round_up(even_patch(grid.line, widest), step),
+    )
+    blocks = Extent(*map(ceil_div, (grid.planes.length, grid.rows.length, grid.line), block))
+    window_size = (block.rows + halo_rows) * pitch
+    scratch = pitch + tile.rows * tile.vectors * lanes + grid.planes.taps * window_size
+    tasks = min(grid.samples.length * math.prod(blocks), _TASKS)
+    scratch_per_thread = round_up(scratch, _PAGE_BYTES // itemsize)
+    return Job(Addresses(), grid, block, blocks, window_size, scratch_per_thread, tasks), pitch
+
+
+_kernel = functools.cache(cpu.Kernel)

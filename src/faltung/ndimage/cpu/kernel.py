@@ -1,0 +1,198 @@
+"""The filter kernel. This is traced: see runtime/tracing.py.
+
+A thread takes a block of the target and walks down it, a row of register tiles at a time. Just
+ahead of each, it copies the source rows that it needs to a window in its scratch, converted and with
+their borders, so the arithmetic has no masks and reads from cache. A separable filter does its
+columns on that way in. A 3D filter keeps a ring of windows, and copies each plane once.
+"""
+
+from typing import NamedTuple
+
+from faltung.ndimage.cpu import lines
+from faltung.ndimage.cpu.job import Form, Job
+from faltung.runtime.simd import Accumulator, Pointer, Vector
+from faltung.runtime.tracing import (
+    Int,
+    Integer,
+    current,
+    either,
+    loop,
+    minimum,
+    select,
+    share,
+    take_thread_number,
+    tasks,
+)
+
+LINE_VECTORS = 8  # independent sums that keep two multiply-add units of latency 4 busy
+_CACHE_LINE_BYTES = 64
+Sums = list[list[Accumulator]]
+
+
+class Block(NamedTuple):
+    """The targets that a thread is working on: a corner, and how far they go from it."""
+
+    source: Pointer  # of their sample
+    target: Pointer
+    plane: Int
+    row: Int
+    col: Int
+    planes: Int
+    rows: Int
+    cols: Int
+
+    @classmethod
+    def numbered(cls, job: Job, form: Form, number: Int) -> "Block":
+        grid, blocks = job.grid, job.blocks
+        line = number // blocks.cols
+        sheet = line // blocks.rows
+        sample = sheet // blocks.planes
+        places = (sheet % blocks.planes, line % blocks.rows, number % blocks.cols)
+        corner = [place * size for place, size in zip(places, job.block, strict=True)]
+        axes = zip(
+            corner, job.block, (grid.planes.length, grid.rows.length, grid.line), strict=True
+        )
+        extent = [minimum(size, length - start) for start, size, length in axes]
+        source = Pointer.at(job.addresses.source, form.source) + sample * grid.samples.source_stride
+        target = Pointer.at(job.addresses.target, form.target) + sample * grid.samples.target_stride
+        return cls(source, target, *corner, *extent)
+
+
+class Scratch:
+    """A thread's memory: a line on its way in, a tile on its way out, and the ring."""
+
+    def __init__(self, job: Job, form: Form) -> None:
+        self.job = job
+        self.line = (
+            Pointer.at(job.addresses.scratch) + take_thread_number() * job.scratch_per_thread
+        )
+        self.tile = self.line + form.pitch
+        self.ring = self.tile + form.tile.rows * form.tile.vectors * current().lanes
+
+    def window(self, plane: Int) -> Pointer:
+        """`plane` counts from the first that the block reads."""
+        return self.ring + plane % self.job.grid.planes.taps * self.job.window_size
+
+
+def filter_blocks(job: Job, form: Form) -> None:
+    grid, tile, scratch = job.grid, form.tile, Scratch(job, form)
+    total = grid.samples.length * job.blocks.planes * job.blocks.rows * job.blocks.cols
+    for task in tasks(job.tasks):
+        for number in share(total, task, job.tasks):
+            block = Block.numbered(job, form, number)
+            for plane in loop(0, block.planes):
+                for row in loop(0, block.rows, tile.rows):
+                    _filter_rows(job, form, scratch, block, plane, row)
+
+
+def _filter_rows(
+    job: Job, form: Form, scratch: Scratch, block: Block, plane: Int, row: Int
+) -> None:
+    """One row of tiles."""
+    grid, tile, finish = job.grid, form.tile, lines.Finish(job, form)
+    reach = form.row_taps - 1
+    for tap in loop(select(plane > 0, grid.planes.taps - 1, 0), grid.planes.taps):
+        for line in loop(select(row > 0, row + reach, 0), row + tile.rows + reach):
+            _fill(job, form, scratch, block, plane + tap, line)
+
+    target = block.target + (block.plane + plane) * grid.planes.target_stride
+    target += (block.row + row) * grid.rows.target_stride + block.col
+    newest = block.plane + plane + grid.planes.taps - 1 - grid.planes.anchor
+    coming = block.source + newest * grid.planes.source_stride + block.col
+    coming += (block.row + row + tile.rows + reach - grid.rows.anchor) * grid.rows.source_stride
+    tile_cols = tile.vectors * current().lanes
+    for col in loop(0, block.cols, tile_cols):
+        _prefetch(coming + col, grid.rows.source_stride, tile.rows, tile_cols)
+        sums = _sum_tile(job, form, scratch, plane, row * form.pitch + col)
+        rows, cols = minimum(block.rows - row, tile.rows), minimum(block.cols - col, tile_cols)
+        with either((rows >= tile.rows) & (cols >= tile_cols)) as (whole, partial):
+            with whole:
+                _store(
+                    [[finish(v.value) for v in line] for line in sums],
+                    target + col,
+                    grid.rows.target_stride,
+                )
+            with partial:
+                _store([[v.value for v in line] for line in sums], scratch.tile, tile_cols)
+                for line in loop(0, rows):
+                    place = target + (line * grid.rows.target_stride + col)
+                    lines.write(finish, scratch.tile + line * tile_cols, cols, place)
+
+
+def _fill(job: Job, form: Form, scratch: Scratch, block: Block, plane: Int, line: Int) -> None:
+    """One line of one window."""
+    grid, lanes = job.grid, current().lanes
+    place = scratch.window(plane) + line * form.pitch
+    padded = scratch.line if form.is_separable else place
+    source_plane = lines.resolve(block.plane + plane - grid.planes.anchor, grid.planes)
+    source_row = lines.resolve(block.row + line - grid.rows.anchor, grid.rows)
+    count = block.cols + (grid.cols.taps - 1) * grid.channels
+    with either((source_plane >= 0) & (source_row >= 0)) as (has_data, is_blank):
+        with has_data:
+            offset = source_plane * grid.planes.source_stride + source_row * grid.rows.source_stride
+            left = block.col - grid.cols.anchor * grid.channels
+            lines.read(job, block.source + offset, left, count, padded)
+        with is_blank:
+            lines.blank(job, count, padded)
+    if form.is_separable:
+        taps = Pointer.at(job.addresses.taps) + form.row_taps
+        for col in loop(0, block.cols, LINE_VECTORS * lanes):
+            sums = _zeros(1, LINE_VECTORS)
+            for tap in loop(0, grid.cols.taps):
+                _slide(sums, padded + (col + tap * grid.channels), 0, taps + tap, 0, 1)
+            _store([[v.value for v in sums[0]]], place + col, 0)
+
+
+def _sum_tile(job: Job, form: Form, scratch: Scratch, plane: Int, corner: Int) -> Sums:
+    grid, patch = job.grid, form.tile.patch
+    sums = _zeros(form.tile.rows, form.tile.vectors)
+    taps = Pointer.at(job.addresses.taps)
+
+    def add_column(window: Pointer, column: Pointer, step: Integer) -> None:
+        rest = form.row_taps % patch
+        whole = form.row_taps - rest
+        for first in loop(0, whole, patch):
+            _slide(
+                sums, window + first * form.pitch, form.pitch, column + first * step, step, patch
+            )
+        _slide(sums, window + whole * form.pitch, form.pitch, column + whole * step, step, rest)
+
+    if form.is_separable:
+        add_column(scratch.ring + corner, taps, 1)
+        return sums
+    for tap_plane in loop(0, grid.planes.taps):
+        window = scratch.window(plane + tap_plane) + corner
+        sheet = taps + tap_plane * form.row_taps * grid.cols.taps
+        for tap_col in loop(0, grid.cols.taps):
+            add_column(window + tap_col * grid.channels, sheet + tap_col, grid.cols.taps)
+    return sums
+
+
+def _slide(
+    sums: Sums, window: Pointer, pitch: int, taps: Pointer, step: Integer, count: int
+) -> None:
+    """Adds a column of `count` taps. Each vector is loaded once, for all the rows that use it."""
+    weights: list[Vector] = []
+    for line in range(len(sums) + count - 1 if count else 0):
+        if line < count:  # Loading each at its first use keeps few of them live.
+            weights.append((taps + line * step).load_one())
+        for vector in range(len(sums[0])):
+            values = (window + (line * pitch + vector * current().lanes)).load()
+            for row in range(max(line - count + 1, 0), min(line + 1, len(sums))):
+                sums[row][vector].add_product(weights[line - row], values)
+
+
+def _zeros(rows: int, vectors: int) -> Sums:
+    return [[Accumulator(Vector.zeros()) for _ in range(vectors)] for _ in range(rows)]
+
+
+def _store(tile: list[list[Vector]], corner: Pointer, pitch: Integer) -> None:
+    for row, line in enumerate(tile):
+        for vector, values in enumerate(line):
+            (corner + (row * pitch + vector * current().lanes)).store(values)
+
+
+def _prefetch(corner: Pointer, pitch: Integer, rows: int, cols: int) -> None:
+    for row in range(rows):
+        for col in range(0, cols, _CACHE_LINE_BYTES // corner.dtype.itemsize):
+            (corner + (row * pitch + col)).prefetch()

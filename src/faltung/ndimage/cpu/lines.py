@@ -1,0 +1,85 @@
+"""Moving rows between an array and a thread's scratch. This is traced: see runtime/tracing.py."""
+
+from faltung.ndimage import precision
+from faltung.ndimage.cpu.job import Form, Job
+from faltung.ndimage.problem import Border, Rounding
+from faltung.ndimage.stencil import Axis, Scalars
+from faltung.runtime.simd import Pointer, Vector
+from faltung.runtime.tracing import (
+    Int,
+    Integer,
+    current,
+    either,
+    loop,
+    maximum,
+    minimum,
+    select,
+    word,
+)
+
+
+def resolve(position: Int, axis: Axis) -> Int:
+    """The element that a position shows; negative for `cval`. As in ndimage/borders.py."""
+    border, size = Int(word(axis.border)), axis.size
+    repeats_edge = select(border.equals(Border.REFLECT), 1, 0)
+    period = select(border.equals(Border.WRAP), size, maximum(2 * (size - 1 + repeats_edge), 1))
+    folded = position % period
+    shown = select(folded < size, folded, period - repeats_edge - folded)
+    shown = select(border.equals(Border.NEAREST), minimum(maximum(position, 0), size - 1), shown)
+    is_outside = (position < 0) | (position >= size)
+    return select(border.equals(Border.CONSTANT) & is_outside, -1, shown)
+
+
+def scalar(job: Job, name: str) -> Vector:
+    return (Pointer.at(job.addresses.scalars) + Scalars._fields.index(name)).load_one()
+
+
+def read(job: Job, row: Pointer, left: Int, count: Int, line: Pointer) -> None:
+    """Copies `count` elements of the padded row, from position `left`."""
+    cols, channels, lanes = job.grid.cols, job.grid.channels, current().lanes
+    first = minimum(maximum(-left, 0), count)
+    inside = maximum(minimum(count, cols.size * channels - left) - first, 0)
+    inside = select(inside >= lanes, inside, 0)
+    for step in loop(0, inside, lanes):
+        index = first + minimum(step, inside - lanes)  # The last vector overlaps the one before.
+        (line + index).store((row + (left + index)).load())
+    for step in loop(0, count - inside):
+        index = select(step < first, step, step + inside)
+        shown = resolve((left + index) // channels, cols)
+        with either(shown >= 0) as (has_data, is_blank):
+            with has_data:
+                element = row + (shown * channels + (left + index) % channels)
+                (line + index).store_one(element.load_one())
+            with is_blank:
+                (line + index).store_one(scalar(job, "cval"))
+
+
+def blank(job: Job, count: Integer, line: Pointer) -> None:
+    cval = scalar(job, "cval")
+    for index in loop(0, count, current().lanes):
+        (line + index).store(cval)
+
+
+class Finish:
+    """Turns sums into values that the target's type can hold."""
+
+    def __init__(self, job: Job, form: Form) -> None:
+        self.form = form
+        self.scalars = {name: scalar(job, name) for name in Scalars._fields}
+
+    def __call__(self, sums: Vector) -> Vector:
+        scalars = self.scalars
+        if self.form.divides:
+            sums /= scalars["divisor"]
+        if not precision.is_integer(self.form.target):
+            return sums
+        if self.form.rounding == Rounding.NEAREST:
+            return sums.round().clamp(scalars["lowest"], scalars["highest"])
+        most = precision.LARGEST_NUDGE
+        return sums + (sums * scalars["nudge"]).clamp(Vector.full(-most), Vector.full(most))
+
+
+def write(finish: Finish, sums: Pointer, count: Int, row: Pointer) -> None:
+    """The slow way, for the part of a tile that lies inside the target."""
+    for index in loop(0, count):
+        (row + index).store_one(finish((sums + index).load_one()))

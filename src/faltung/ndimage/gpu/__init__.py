@@ -1,0 +1,1 @@
+"""Filter kernels for NVIDIA GPUs."""

@@ -1,0 +1,82 @@
+"""In which type sums are taken, and how they become integers."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from faltung.ndimage.problem import MOST_HOST_TAPS, Factor, Filter, Rounding
+
+_EXACT_IN_FLOAT32 = 2**24
+_NARROW_TYPES = {
+    *(torch.bool, torch.uint8, torch.int8, torch.uint16, torch.int16),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.complex64),
+}
+# Truncation would turn a flat 255 into 254 when taps sum to 0.9999999, so a sum is first moved away
+# from zero by this share of itself. Each share is above the rounding error of the longest float32
+# sum that its type is given, and under a quarter of a level. By the bytes of the target:
+_FLOAT32_NUDGES = {1: 2**-14, 2: 2**-18}
+_MOST_FLOAT32_TAPS = {1: MOST_HOST_TAPS, 2: 128}
+_FLOAT64_NUDGE = 2**-40
+LARGEST_NUDGE = 0.25
+
+
+class Arithmetic(NamedTuple):
+    real: torch.dtype  # of sums, and of images between passes
+    rounding: Rounding
+    nudge: float
+
+
+def is_integer(dtype: torch.dtype) -> bool:
+    return not dtype.is_floating_point and not dtype.is_complex
+
+
+def choose(filter: Filter, source: torch.dtype, target: torch.dtype) -> Arithmetic:
+    is_narrow = source in _NARROW_TYPES and target in _NARROW_TYPES
+    factors = filter.factors
+    if not is_integer(target):
+        is_short = all(math.prod(factor.shape) <= MOST_HOST_TAPS for factor in factors)
+        real = torch.float32 if is_narrow and is_short else torch.float64
+        return Arithmetic(real, Rounding.TRUNCATE, 0.0)
+    taps = max([sum([math.prod(factor.shape) for factor in term]) for term in filter.terms])
+    is_exact = is_integer(source) and _has_integer_taps(filter)
+    if (
+        is_narrow
+        and (is_exact or taps <= _MOST_FLOAT32_TAPS[target.itemsize])
+        and _largest_sum(filter, source if is_integer(source) else target) <= _EXACT_IN_FLOAT32
+    ):
+        real, nudge = torch.float32, _FLOAT32_NUDGES[target.itemsize]
+    else:
+        real, nudge = torch.float64, _FLOAT64_NUDGE
+    return Arithmetic(real, filter.rounding, 0.0 if is_exact else nudge)
+
+
+def limits(dtype: torch.dtype) -> tuple[float, float]:
+    """The least and the greatest float64 that an integer type can hold."""
+    if dtype == torch.bool:
+        return 0.0, 255.0  # It is written as a byte.
+    lowest, highest = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    return float(lowest), float(highest) if highest < 2**53 else math.nextafter(highest, 0)
+
+
+def _has_integer_taps(filter: Filter) -> bool:
+    """Whether every sum is an integer until a last division."""
+    return (
+        not filter.is_magnitude
+        and filter.cval.real % 1 == 0
+        and sum([factor.divisor > 1 for factor in filter.factors]) <= 1
+        and not filter.tensors
+        and all(weight % 1 == 0 for factor in filter.factors for weight in factor.weights)
+    )
+
+
+def _largest_sum(filter: Filter, levels: torch.dtype) -> float:
+    value = max(limits(levels)[1] + 1, abs(filter.cval))
+    return value * sum([math.prod([_gain(factor) for factor in term]) for term in filter.terms])
+
+
+def _gain(factor: Factor) -> float:
+    if isinstance(factor.weights, Tensor):
+        return math.inf  # To look at weights on a GPU would mean waiting for it.
+    return max(sum([abs(weight) for weight in factor.weights]), 1)

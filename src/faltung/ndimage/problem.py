@@ -1,0 +1,99 @@
+"""A filter, described without its image.
+
+Every function of this family is a sum of terms. A term is a chain of factors, and a factor is one
+correlation over some axes:
+
+    gaussian_filter     one term, with a factor for each axis
+    correlate           one term, with one factor that spans several axes
+    gaussian_laplace    a term for each axis
+"""
+
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+MOST_TAPS = 2**20  # in one factor
+MOST_HOST_TAPS = 2048  # as float64, half of what a GPU kernel's arguments can hold
+
+
+class Border(enum.IntEnum):
+    """What lies to the left of `1 2 3 4`. Kernels know these by number."""
+
+    REFLECT = 0  # 2 1
+    MIRROR = 1  # 3 2
+    NEAREST = 2  # 1 1
+    WRAP = 3  # 3 4
+    CONSTANT = 4
+
+
+class Rounding(enum.Enum):
+    """How a sum becomes an integer."""
+
+    TRUNCATE = "truncate"  # toward zero, and wrapping around
+    NEAREST = "nearest"  # half to even, and saturating
+
+
+class Span(NamedTuple):
+    """A factor's extent along one axis. Tap t of output i reads position `i + t - anchor`."""
+
+    axis: int
+    taps: int
+    anchor: int
+    border: Border
+
+
+class Factor(NamedTuple):
+    """Its weights are numbers in row-major order, or a tensor with an axis for each span."""
+
+    spans: tuple[Span, ...]
+    weights: tuple[float, ...] | Tensor
+    divisor: int = 1  # applied last, so that a mean of equal values is exact
+    is_separable: bool = False  # if so, the weights are those of each span in turn
+
+    @classmethod
+    def of(cls, span: Span, weights: Sequence[float], divisor: int = 1) -> "Factor":
+        if len(weights) > MOST_HOST_TAPS:
+            return cls((span,), torch.tensor(weights, dtype=torch.float64, device="cpu"), divisor)
+        return cls((span,), tuple(weights), divisor)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple([span.taps for span in self.spans])
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return tuple([span.axis for span in self.spans])
+
+    def tensor(self) -> Tensor:
+        if isinstance(self.weights, Tensor):
+            return self.weights
+        return torch.tensor(self.weights, dtype=torch.float64, device="cpu").reshape(self.shape)
+
+    def on_host(self) -> "Factor":
+        """With numbers in place of a small CPU tensor. That ends its gradient."""
+        weights = self.weights
+        if isinstance(weights, Tensor) and weights.is_cpu and weights.numel() <= MOST_HOST_TAPS:
+            return self._replace(weights=tuple(weights.flatten().tolist()))
+        return self
+
+
+Term = tuple[Factor, ...]
+IDENTITY = Factor((), (1.0,))
+
+
+class Filter(NamedTuple):
+    terms: tuple[Term, ...]
+    cval: complex = 0.0  # each factor pads its own input with this, as in SciPy
+    rounding: Rounding = Rounding.TRUNCATE
+    is_magnitude: bool = False  # if so, the result is the root of the terms' summed squares
+
+    @property
+    def factors(self) -> list[Factor]:
+        return [factor for term in self.terms for factor in term]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [factor.weights for factor in self.factors if isinstance(factor.weights, Tensor)]

@@ -1,0 +1,111 @@
+"""Running one factor over an array: one launch, if the layout allows."""
+
+import functools
+import math
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from faltung.ndimage.precision import Arithmetic
+from faltung.ndimage.problem import Factor
+from faltung.ndimage.stencil import MOST_SPANS, SHORTEST_LINE, Grid, Launch, Stencil, arrange
+from faltung.runtime import memory
+from faltung.runtime.layout import Operand, Shape
+
+_MOST_PLANS = 512
+
+
+class Backend(Protocol):
+    """A device's `filter` module."""
+
+    MOST_SLAB_BYTES: int
+
+    def fuses(self, row_taps: int, col_taps: int, channels: int) -> bool: ...
+    def prepare(self, stencil: Stencil) -> Launch: ...
+
+
+def backend(device: torch.device) -> Backend:
+    if device.type == "cuda":
+        from faltung.ndimage.gpu import filter as gpu
+
+        return gpu
+    from faltung.ndimage.cpu import filter as cpu
+
+    return cpu
+
+
+class _Plan(NamedTuple):
+    launch: Launch
+    tap_order: tuple[int, ...]  # of the spans, as the kernel wants them
+    detour: tuple[int, ...] | None  # if the arrays must first be copied: the copies' order of axes
+
+
+def run(
+    factor: Factor, source: Tensor, target: Tensor, cval: float, arithmetic: Arithmetic
+) -> None:
+    """The two arrays must not overlap. Along a filtered axis, their lengths may differ."""
+    weights = factor.weights
+    form = factor._replace(weights=()) if isinstance(weights, Tensor) else factor
+    plan = _plan(form, Operand.at(source), Operand.at(target), cval, arithmetic)
+    address = 0
+    if isinstance(weights, Tensor):
+        weights = weights.permute(plan.tap_order).to(source.device, arithmetic.real).contiguous()
+        address = weights.data_ptr()
+    if plan.detour is None:
+        plan.launch(source.data_ptr(), target.data_ptr(), address)
+        return
+    source = memory.empty_like(source, source.dtype, plan.detour).copy_(source)
+    result = memory.empty_like(target, target.dtype, plan.detour)
+    plan.launch(source.data_ptr(), result.data_ptr(), address)
+    target.copy_(result)
+
+
+@functools.lru_cache(_MOST_PLANS)
+def _plan(
+    factor: Factor, source: Operand, target: Operand, cval: float, arithmetic: Arithmetic
+) -> _Plan:
+    order, detour = memory.axis_order(target.shape, target.strides), None
+    grid = arrange(factor.spans, source, target, order)
+    if grid is None or not _suits(grid, factor, target.shape, order):
+        order = detour = _better_order(factor, target.shape)
+        source, target = (_copied(operand, order) for operand in (source, target))
+        grid = arrange(factor.spans, source, target, order)
+        assert grid is not None
+    tap_order = tuple(sorted(range(len(factor.spans)), key=lambda i: order.index(factor.axes[i])))
+    options = (arithmetic, cval, factor.divisor, factor.is_separable, _taps(factor, tap_order))
+    launch = backend(source.device).prepare(Stencil(grid, source, target, *options))
+    return _Plan(launch, tap_order, detour)
+
+
+def _suits(grid: Grid, factor: Factor, shape: Shape, order: tuple[int, ...]) -> bool:
+    if factor.is_separable:
+        return grid.cols.taps > 1
+    is_tiny = max(shape, default=1) < SHORTEST_LINE
+    return grid.line >= SHORTEST_LINE or is_tiny or order == _better_order(factor, shape)
+
+
+def _better_order(factor: Factor, shape: Shape) -> tuple[int, ...]:
+    """An order that always makes a grid, and has long lines if it can."""
+    filtered = sorted(factor.axes, key=lambda axis: shape[axis])
+    others = [axis for axis in range(len(shape)) if axis not in filtered]
+    is_short = all(shape[axis] < SHORTEST_LINE for axis in filtered)
+    has_batch = math.prod(shape[axis] for axis in others) >= SHORTEST_LINE
+    if is_short and has_batch and len(filtered) < MOST_SPANS and not factor.is_separable:
+        return (*filtered, *others)
+    return (*others, *filtered)
+
+
+def _copied(operand: Operand, order: tuple[int, ...]) -> Operand:
+    return operand._replace(strides=memory.strides_in_order(operand.shape, order), misalignment=0)
+
+
+def _taps(factor: Factor, order: tuple[int, ...]) -> tuple[float, ...] | None:
+    if not len(factor.weights):
+        return None
+    weights = np.array(factor.weights)
+    if factor.is_separable:
+        parts = np.split(weights, factor.shape[:1])
+        return tuple(np.concatenate([parts[span] for span in order]).tolist())
+    return tuple(weights.reshape(factor.shape).transpose(order).ravel().tolist())
