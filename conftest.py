@@ -43,11 +43,16 @@ def _surroundings(monkeypatch, doctest_namespace):
 
     def poisoning_allocator(*layout):
         allocate = real_allocator(*layout)
-        return lambda: allocate().fill_(torch.nan)
+        return lambda: poisoned(allocate())
 
     monkeypatch.setattr(memory, "allocator", poisoning_allocator)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
+
+
+def poisoned(tensor):
+    is_inexact = tensor.is_floating_point() or tensor.is_complex()
+    return tensor.fill_(torch.nan if is_inexact else 111)
 
 
 def _backend_fixture(*names):

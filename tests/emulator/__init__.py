@@ -10,11 +10,13 @@ from unittest import mock
 
 from faltung.conv import depthwise, plans
 from faltung.conv.gpu import depthwise as gpu_backend
+from faltung.ndimage import sweep
+from faltung.ndimage.gpu import filter as gpu_filters
 from faltung.runtime import cuda, nvrtc, words
 
 ENTRY = """
-extern "C" void emulate(unsigned blocks, unsigned threads, const void* pointers, const void* job) {{
-  emulator::launch({kernel}, blocks, threads, pointers, job);
+extern "C" void emulate(unsigned blocks, unsigned threads, void* pointers, void* job, void* values) {{
+  emulator::launch({kernel}, blocks, threads, pointers, job, values);
 }}
 """
 # With so few multiprocessors, small tensors already make threads walk over several tiles.
@@ -38,12 +40,13 @@ def build(program):
 class Launch:
     """Stands in for `faltung.runtime.cuda.Launch`."""
 
-    def __init__(self, program, device, blocks, threads, job):
+    def __init__(self, program, device, blocks, threads, job, values=b""):
         self.program, self.grid, self.job = program, (blocks, threads), list(words.flatten(job))
+        self.values = bytes(values)
 
     def __call__(self, *pointers):
         arrays = [(ctypes.c_int64 * len(values))(*values) for values in (pointers, self.job)]
-        build(self.program).emulate(*self.grid, *arrays)
+        build(self.program).emulate(*self.grid, *arrays, self.values)
 
 
 @contextlib.contextmanager
@@ -51,6 +54,7 @@ def emulating(launch=Launch):
     """Within this block, CPU tensors go to the GPU's kernels."""
     with (
         mock.patch.object(depthwise, "_backend", return_value=gpu_backend),
+        mock.patch.object(sweep, "backend", return_value=gpu_filters),
         mock.patch.dict(depthwise._DTYPES, cpu=depthwise._DTYPES["cuda"]),
         mock.patch.multiple(cuda, Launch=launch, describe=lambda device: GPU),
     ):
@@ -64,3 +68,4 @@ def emulating(launch=Launch):
 def forget_plans():
     plans._plans.clear()
     depthwise._prepare_part.cache_clear()
+    sweep._plan.cache_clear()

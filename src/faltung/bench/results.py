@@ -33,6 +33,7 @@ class Row:
     floor_time: float | None = None
     error: float | None = None
     extra_bytes: int | None = None  # peak GPU memory, without the operands and the result
+    peer: str = "torch"
 
     @property
     def speedup(self) -> float | None:

@@ -14,6 +14,7 @@ _Stopwatch = Callable[[], float]
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 101
 _HOST_CALLS = 100  # in a round: few enough for the GPU's queue never to fill
+_HEAD_START_CYCLES = 2_000_000  # The GPU idles for a millisecond, while Python fills its queue.
 
 
 def device_times(calls: Sequence[Call], settings: Settings) -> list[float]:
@@ -21,6 +22,14 @@ def device_times(calls: Sequence[Call], settings: Settings) -> list[float]:
     if settings.device.type != "cuda":
         return wall_times(calls, settings)
     return _medians([_replaying(call, settings.device) for call in calls], settings)
+
+
+def queued_times(calls: Sequence[Call], settings: Settings) -> list[float]:
+    """As `device_times`, for calls that a CUDA graph cannot capture, such as CuPy's."""
+    if settings.device.type != "cuda":
+        return wall_times(calls, settings)
+    stopwatches = [_between_events(call, settings.device, _HEAD_START_CYCLES) for call in calls]
+    return _medians(stopwatches, settings)
 
 
 def wall_times(calls: Sequence[Call], settings: Settings) -> list[float]:
@@ -70,13 +79,19 @@ def _replaying(call: Call, device: torch.device) -> _Stopwatch:
         call()
         graph.capture_end()
     _wait(device)
+    return _between_events(graph.replay, device)
+
+
+def _between_events(call: Call, device: torch.device, idle_cycles: int = 0) -> _Stopwatch:
     start, end = (torch.Event(device, enable_timing=True) for _ in range(2))
 
     def measure() -> float:
-        # The flush also keeps the card busy until the graph is in its queue.
+        # The flush also keeps the card busy until a graph is in its queue.
         _larger_than_l2(device).zero_()
+        if idle_cycles:
+            torch.cuda._sleep(idle_cycles)
         start.record()
-        graph.replay()
+        call()
         end.record()
         end.synchronize()
         return start.elapsed_time(end) / 1000

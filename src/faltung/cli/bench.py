@@ -2,6 +2,7 @@
 
 import enum
 import fnmatch
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,18 +14,20 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress
 from typer import Argument, Option
 
-from faltung.bench import depthwise, machine, models, results
+from faltung.bench import depthwise, filters, machine, models, results, sweep
 from faltung.bench.layers import Layer
 from faltung.bench.results import Row, Settings, Task
 from faltung.cli import terminal
 from faltung.cli.terminal import DeviceName, DeviceOption, duration
 from faltung.errors import ArgumentError
+from faltung.ndimage.problem import MOST_HOST_TAPS
 from faltung.runtime import files
 
 
 class Family(enum.StrEnum):
     DEPTHWISE = "depthwise"
     MODELS = "models"
+    FILTER = "filter"
 
 
 class Dtype(enum.StrEnum):
@@ -33,8 +36,12 @@ class Dtype(enum.StrEnum):
     BFLOAT16 = "bfloat16"
 
 
-_TASKS = {Family.DEPTHWISE: depthwise.tasks, Family.MODELS: models.tasks}
-_OWN = "A depthwise layer of your own"
+_TASKS = {
+    Family.DEPTHWISE: depthwise.tasks,
+    Family.MODELS: models.tasks,
+    Family.FILTER: filters.tasks,
+}
+_OWN = "A depthwise layer, or with filter an image, of your own"
 
 
 def _own_number(help: str) -> object:
@@ -49,6 +56,9 @@ def bench(
     quick: Annotated[bool, Option("--quick", help="Smaller inputs, and fewer repeats.")] = False,
     json: Annotated[Path | None, Option(help="Also record the rows in this file.")] = None,
     device: DeviceOption = DeviceName.AUTO,
+    is_sweep: Annotated[
+        bool, Option("--sweep", help="With filter: time every register tile, for --filter taps.")
+    ] = False,
     shape: Annotated[
         str | None, Option(help="The input's, such as 32x64x56x56.", rich_help_panel=_OWN)
     ] = None,
@@ -61,11 +71,17 @@ def bench(
         Option(help="bfloat16 on a GPU and float32 on a CPU, if left out.", rich_help_panel=_OWN),
     ] = None,
 ) -> None:
-    """Time faltung beside PyTorch, after checking each result."""
+    """Time faltung beside PyTorch, CuPy, OpenCV or SciPy, after checking each result."""
     settings = Settings(terminal.resolve(device), quick)
     if json is not None:
         files.check_writable("--json", json)
-    if shape is None:
+    if family == Family.FILTER and (shape or is_sweep):
+        if stride or dilation or multiplier or dtype:
+            raise ArgumentError("an image of your own takes --shape and --filter, and no more")
+        tasks = [_own_image(shape, filter or 3, is_sweep, settings)]
+    elif is_sweep:
+        raise ArgumentError("--sweep goes with filter: faltung bench filter --sweep")
+    elif shape is None:
         if filter or stride or dilation or multiplier or dtype:
             raise ArgumentError("a layer of your own needs --shape, such as --shape 32x64x56x56")
         tasks = [
@@ -76,13 +92,9 @@ def bench(
     else:
         dtype = dtype or (Dtype.BFLOAT16 if settings.device.type == "cuda" else Dtype.FLOAT32)
         sizes = (filter or 3, stride or 1, dilation or 1, multiplier or 1)
-        layer = Layer("custom", _parse_shape(shape), *sizes, getattr(torch, dtype))
-        needed, present = layer.bytes_to_measure, machine.memory_bytes(settings.device)
-        if needed > present:
-            raise ArgumentError(
-                f"--shape {shape} needs about {needed >> 30:,} GiB with this filter and the "
-                f"reference, and the device has {present >> 30:,}"
-            )
+        wanted = "batch, channels and one to three sizes, such as 32x64x56x56"
+        layer = Layer("custom", _parse_shape(shape, 3, 5, wanted), *sizes, getattr(torch, dtype))
+        _check_room(shape, layer.bytes_to_measure, settings)
         tasks = [depthwise.task(layer, settings)]
     tasks = _matching(tasks, case or ["*"])
 
@@ -99,13 +111,34 @@ def bench(
         raise typer.Exit(1)
 
 
-def _parse_shape(text: str) -> tuple[int, ...]:
-    if not re.fullmatch(r"[1-9][0-9]{0,9}([x,][1-9][0-9]{0,9}){2,4}", text):
+def _own_image(shape: str | None, taps: int, is_sweep: bool, settings: Settings) -> Task:
+    sizes = filters.usual_shape(settings)
+    if shape is not None:
+        sizes = _parse_shape(shape, 2, 3, "the two or three sizes of an image, such as 1080x1920")
+        _check_room(shape, filters.BYTES_PER_ELEMENT * math.prod(sizes), settings)
+    if taps ** len(sizes) > MOST_HOST_TAPS:
         raise ArgumentError(
-            f"--shape takes batch, channels and one to three sizes, such as 32x64x56x56, "
-            f"not {text!r}"
+            f"--filter {taps} makes more than the {MOST_HOST_TAPS:,} taps timed here"
         )
-    return tuple(map(int, re.split("[x,]", text)))
+    case = filters.Case("custom", sizes, taps)
+    return (sweep if is_sweep else filters).task(case, settings)
+
+
+def _parse_shape(text: str, fewest: int, most: int, wanted: str) -> tuple[int, ...]:
+    sizes = re.split("[x,]", text)
+    if not fewest <= len(sizes) <= most or not all(
+        re.fullmatch("[1-9][0-9]{0,9}", s) for s in sizes
+    ):
+        raise ArgumentError(f"--shape takes {wanted}, not {text!r}")
+    return tuple(map(int, sizes))
+
+
+def _check_room(shape: str, needed: int, settings: Settings) -> None:
+    if needed > (present := machine.memory_bytes(settings.device)):
+        raise ArgumentError(
+            f"--shape {shape} needs about {needed >> 30:,} GiB with this filter and the "
+            f"reference, and the device has {present >> 30:,}"
+        )
 
 
 def _matching(tasks: list[Task], patterns: list[str]) -> list[Task]:
@@ -131,7 +164,7 @@ def _measure(tasks: list[Task]) -> Iterator[list[Row]]:
 
 def _show(rows: list[Row]) -> None:
     title = f"{rows[0].case}: {rows[0].shape}, {rows[0].dtype}"
-    figures = ("faltung", "torch", "speed-up", "of floor", "error")
+    figures = ("faltung", rows[0].peer, "speed-up", "of floor", "error")
     terminal.print_table(title, ("layout", "step", "algorithm"), figures, map(_cells, rows))
 
 

@@ -101,9 +101,7 @@ def _apply_to_tensor(filter: Filter, image: Tensor, output: Any) -> Tensor:
 def _checked_target(filter: Filter, image: Tensor, output: Any) -> Tensor:
     if not isinstance(output, Tensor) or output.device != image.device:
         found = f"on {output.device}" if isinstance(output, Tensor) else type(output).__name__
-        raise ArgumentError(
-            f"output must be a tensor on input's device {image.device}, not {found}"
-        )
+        raise ArgumentError(f"output must be a tensor on {image.device}, like input, not {found}")
     target = arrays.as_tensor("output", output)
     if target.shape != image.shape:
         raise ArgumentError(

@@ -5,7 +5,7 @@ To keep them small, the target is made a slab at a time:
 
     source ──first factor──▶ slab ──other factors──▶ slab of the target
 
-A first factor reads as far outside its slab as it needs. No other factor may filter the slabs' axis.
+A first factor reads as far outside its slab as it needs. No other may filter the slabs' axis.
 """
 
 import torch

@@ -43,7 +43,7 @@ class Launch:
     """A kernel with its grid and sizes fixed. Calling it with tensors' addresses enqueues it.
 
     Every kernel has the form `void kernel(Pointers pointers, Job job)`: two structs of 64-bit
-    words, the first new with each call and the second the same.
+    words, the first new with each call and the second the same. `values` is a third, of floats.
     """
 
     def __init__(
@@ -53,6 +53,7 @@ class Launch:
         blocks: int,
         threads: int,
         job: tuple[Any, ...],
+        values: "array.array[float] | None" = None,
     ) -> None:
         from cuda.bindings import driver
 
@@ -62,7 +63,8 @@ class Launch:
         self._kernel_and_grid = (_load(program, device), blocks, 1, 1, threads, 1, 1, 0)
         self._job = array.array("q", words.flatten(job))
         self._pointers = array.array("Q", [0] * len(_POINTER_WRITERS))
-        structs = (self._pointers, self._job)
+        self._values = values or array.array("f")
+        structs = (self._pointers, self._job, self._values)
         self._arguments = array.array("Q", [struct.buffer_info()[0] for struct in structs])
         self._arguments_address = self._arguments.buffer_info()[0]
         # The driver copies the arguments during the launch call, with the GIL released.

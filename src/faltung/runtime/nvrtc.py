@@ -11,11 +11,17 @@ from faltung.runtime import cache
 
 INCLUDE = Path(__file__).parent / "include"
 _TYPE_NAMES = {
+    torch.float64: "double",
     torch.float32: "float",
     torch.float16: "Half",
     torch.bfloat16: "BFloat16",
+    torch.bool: "unsigned char",
+    torch.int8: "signed char",
+    torch.int16: "short",
     torch.int32: "int",
     torch.int64: "long long",
+    torch.uint8: "unsigned char",
+    torch.uint16: "unsigned short",
     torch.uint32: "unsigned",
     torch.uint64: "unsigned long long",
 }

@@ -9,15 +9,17 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <functional>
 #include <vector>
 
 #define UNROLL
 #define ROLLED
 #define __global__
 #define __launch_bounds__(...)
+#define __grid_constant__
 #define __shared__ static
 
-using std::min;
+using std::fmax, std::fmin, std::min, std::rint;
 
 namespace emulator {
 
@@ -29,7 +31,7 @@ constexpr int kStackBytes = 64 * 1024;
 static ucontext_t scheduler;
 static std::vector<Thread> threads;
 static Barrier block_barrier, warp_barriers[kMostWarps];
-static void (*run_thread)();
+static std::function<void()> run_thread;
 
 }  // namespace emulator
 
@@ -58,12 +60,10 @@ inline void run_block(std::vector<char>& stacks) {
   }
 }
 
-template <class Pointers, class Job>
-void launch(void (*kernel)(Pointers, Job), unsigned blocks, unsigned block_size,
-            const void* pointers, const void* job) {
-  static struct { decltype(kernel) function; Pointers pointers; Job job; } call;
-  call = {kernel, *static_cast<const Pointers*>(pointers), *static_cast<const Job*>(job)};
-  run_thread = [] { call.function(call.pointers, call.job); };
+template <class Pointers, class Job, class... Values>
+void launch(void (*kernel)(Pointers, Job, Values...), unsigned blocks, unsigned block_size,
+            const void* pointers, const void* job, const void* values) {
+  run_thread = [=] { kernel(*(const Pointers*)pointers, *(const Job*)job, *(const Values*)values...); };
   threads.resize(block_size);
   std::vector<char> stacks(block_size * kStackBytes);
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) run_block(stacks);
@@ -75,6 +75,7 @@ inline void __syncthreads() { emulator::wait_at(emulator::block_barrier, emulato
 inline void __syncwarp() { emulator::wait_at(emulator::warp_barriers[threadIdx.x / 32], 32); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline void forget_memory() {}
+template <class Value> Value load_read_only(const Value* address) { return *address; }
 template <class Value> Value* settled(Value* address) { return address; }
 
 template <int bytes>

@@ -34,9 +34,10 @@ def choose_tile(grid: Grid) -> Tile:
     return Tile(8 if cpu.processor().registers >= 32 else 5, 2, patch)
 
 
-def prepare(stencil: Stencil) -> Launch:
+def prepare(stencil: Stencil, tile: Tile | None = None) -> Launch:
+    """The benchmark's sweep gives a `tile` of its own."""
     grid, (real, rounding, _) = stencil.grid, stencil.arithmetic
-    tile = choose_tile(grid)
+    tile = tile or choose_tile(grid)
     job, pitch = _cut(stencil, tile)
     kinds = (stencil.source.dtype, stencil.target.dtype, rounding)
     form = Form(*kinds, stencil.divisor != 1, stencil.is_separable, grid.rows.taps, tile, pitch)

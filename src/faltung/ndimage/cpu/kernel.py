@@ -1,8 +1,8 @@
 """The filter kernel. This is traced: see runtime/tracing.py.
 
 A thread takes a block of the target and walks down it, a row of register tiles at a time. Just
-ahead of each, it copies the source rows that it needs to a window in its scratch, converted and with
-their borders, so the arithmetic has no masks and reads from cache. A separable filter does its
+ahead of each, it copies the source rows that it needs to a window in its scratch, converted and
+with borders, so the arithmetic has no masks and reads from cache. A separable filter does its
 columns on that way in. A 3D filter keeps a ring of windows, and copies each plane once.
 """
 

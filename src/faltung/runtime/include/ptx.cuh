@@ -43,6 +43,20 @@ Value* settled(Value* address) {
   return address;
 }
 
+// Loads 4, 8 or 16 bytes through the read-only (texture) cache. No thread may write them meanwhile.
+template <class Value>
+Value load_read_only(const Value* address) {
+  const auto as = [&](auto words) {
+    words = __ldg(reinterpret_cast<const decltype(words)*>(address));
+    Value value;
+    memcpy(&value, &words, sizeof(value));
+    return value;
+  };
+  if constexpr (sizeof(Value) == 4) return as(0.f);
+  else if constexpr (sizeof(Value) == 8) return as(float2());
+  else return as(float4());
+}
+
 // Starts a copy of 4, 8 or 16 bytes from global to shared memory, past the registers. Unless
 // `wanted`, it writes zeros and reads nothing.
 template <int bytes>

@@ -1,9 +1,24 @@
-// Reading and writing float32, float16 and bfloat16 as floats, several to a memory access.
+// Reading and writing the types of tensors, several to a memory access. 16-bit floats read as floats.
 #pragma once
 
 #include <ptx.cuh>
 
 constexpr int kWarpSize = 32;
+
+template <class First, class Second> constexpr bool kIsSame = false;
+template <class Type> constexpr bool kIsSame<Type, Type> = true;
+template <class Scalar> constexpr bool kIsHalf = kIsSame<Scalar, Half> || kIsSame<Scalar, BFloat16>;
+template <class Scalar>
+constexpr bool kIsInteger = !kIsHalf<Scalar> && !kIsSame<Scalar, float> && !kIsSame<Scalar, double>;
+
+// A float becomes an integer by truncation, and wraps around where a plain cast would saturate.
+template <class Scalar, class Real>
+Scalar converted(Real value) {
+  if constexpr (!kIsInteger<Scalar>) return value;
+  else if constexpr (sizeof(Real) == 4 && sizeof(Scalar) < 4) return (int)value;
+  else if constexpr (kIsSame<Scalar, unsigned long long>) return value < 0 ? (long long)value : (Scalar)value;
+  else return (long long)value;
+}
 
 // `size` neighbouring values that move in one instruction. Their address must be aligned to match.
 // 16-bit values are held two to a word, which takes one instruction to widen each.
@@ -13,7 +28,8 @@ struct alignas(size * sizeof(Scalar)) HalfPack {
 
   float operator[](int i) const { return widen(Scalar(), words[i / 2], i % 2); }
 
-  static HalfPack of(const float* values) {
+  template <class Real>
+  static HalfPack of(const Real* values) {
     HalfPack pack;
     UNROLL for (int i = 0; i < size / 2; ++i)
       pack.words[i] = narrow(Scalar(), values[2 * i], values[2 * i + 1]);
@@ -27,24 +43,27 @@ struct HalfPack<Scalar, 1> {
 
   float operator[](int) const { return widen(Scalar(), bits, 0); }
 
-  static HalfPack of(const float* value) { return {(unsigned short)narrow(Scalar(), *value, 0)}; }
+  template <class Real>
+  static HalfPack of(const Real* value) { return {(unsigned short)narrow(Scalar(), *value, 0)}; }
 };
 
-template <int size>
-struct alignas(size < 4 ? size * sizeof(float) : 16) FloatPack {
-  float values[size];
+template <class Scalar, int size>
+struct alignas(size * sizeof(Scalar) < 16 ? size * sizeof(Scalar) : 16) PlainPack {
+  Scalar values[size];
 
-  float operator[](int i) const { return values[i]; }
+  Scalar operator[](int i) const { return values[i]; }
 
-  static FloatPack of(const float* values) {
-    FloatPack pack;
-    UNROLL for (int i = 0; i < size; ++i) pack.values[i] = values[i];
+  template <class Real>
+  static PlainPack of(const Real* values) {
+    PlainPack pack;
+    UNROLL for (int i = 0; i < size; ++i) pack.values[i] = converted<Scalar>(values[i]);
     return pack;
   }
 };
 
-template <class Scalar, int size> struct PackFor { using Type = HalfPack<Scalar, size>; };
-template <int size> struct PackFor<float, size> { using Type = FloatPack<size>; };
+template <class Scalar, int size> struct PackFor { using Type = PlainPack<Scalar, size>; };
+template <int size> struct PackFor<Half, size> { using Type = HalfPack<Half, size>; };
+template <int size> struct PackFor<BFloat16, size> { using Type = HalfPack<BFloat16, size>; };
 template <class Scalar, int size> using Pack = typename PackFor<Scalar, size>::Type;
 
 // The pack at `address` if `wanted`, and otherwise zeros, without touching memory.
@@ -55,7 +74,7 @@ Pack<Scalar, size> load(const Scalar* address, bool wanted = true) {
   return pack;
 }
 
-template <int size, class Scalar>
-void store(Scalar* address, const float* values) {
+template <int size, class Scalar, class Real>
+void store(Scalar* address, const Real* values) {
   *reinterpret_cast<Pack<Scalar, size>*>(address) = Pack<Scalar, size>::of(values);
 }

@@ -1,0 +1,156 @@
+"""The filter family: images and volumes, beside CuPy on a GPU and OpenCV or SciPy on a CPU."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import float32, float64, uint8, uint16
+
+from faltung import ndimage
+from faltung.bench import timing
+from faltung.bench.results import Row, Settings, Task, dtype_name
+from faltung.bench.timing import Call
+from faltung.errors import ArgumentError, needing_extra
+from faltung.ndimage import precision
+
+BYTES_PER_ELEMENT = 48  # that a measurement needs: the arrays of both sides, and their difference
+MODE = "nearest"
+_ERROR_LIMITS = {float32: 4e-6, float64: 1e-12}  # both sides' errors together
+_QUICK_SHARE = 8  # of the first axis
+
+
+class Case(NamedTuple):
+    """A dense filter of `taps` along each axis, or else a Gaussian."""
+
+    name: str
+    shape: tuple[int, ...]
+    taps: int = 0
+    sigma: float = 0
+    dtype: torch.dtype = float32
+    is_colour: bool = False
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return tuple(range(len(self.shape) - self.is_colour))
+
+    def __str__(self) -> str:
+        filter = f"filter {self.taps}" if self.taps else f"sigma {self.sigma}"
+        return f"{'x'.join(map(str, self.shape))}, {filter}"
+
+    def image(self, device: torch.device) -> torch.Tensor:
+        return (256 * torch.rand(self.shape, device=device)).to(self.dtype)
+
+    def weights(self) -> np.ndarray[Any, Any]:
+        weights = np.random.default_rng(0).random([self.taps for _ in self.axes], np.float32)
+        return weights / weights.sum()
+
+
+_SQUARE, _CUBE, _4K, _1080P = (8192, 8192), (400, 400, 400), (2160, 3840, 3), (1080, 1920)
+_GPU_CASES = (
+    *(Case(f"{taps}x{taps}", _SQUARE, taps) for taps in (2, 3, 4, 5, 7, 9, 15, 31)),
+    *(Case(f"gaussian-{sigma}", _SQUARE, sigma=sigma) for sigma in (1, 2, 4)),
+    Case("volume-3x3x3", _CUBE, 3),
+    Case("volume-5x5x5", _CUBE, 5),
+    Case("volume-gaussian-2", _CUBE, sigma=2),
+    *(Case(f"odd-{taps}x{taps}", (8191, 8193), taps) for taps in (3, 7, 15)),
+    Case("odd-gaussian-1", (8191, 8193), sigma=1),
+    Case("odd-volume-3x3x3", (399, 401, 403), 3),
+    Case("colour-gaussian-2", _4K, sigma=2, dtype=uint8, is_colour=True),
+    Case("colour-3x3", _4K, 3, dtype=uint8, is_colour=True),
+    Case("uint16-5x5", _SQUARE, 5, dtype=uint16),
+    Case("float64-5x5", _SQUARE, 5, dtype=float64),
+)
+_CPU_CASES = (
+    *(
+        case
+        for name, shape in (("1080p", _1080P), ("4096", (4096, 4096)))
+        for case in (
+            *(Case(f"{name}-{taps}x{taps}", shape, taps) for taps in (3, 5, 7, 9, 11, 15)),
+            *(Case(f"{name}-gaussian-{sigma}", shape, sigma=sigma) for sigma in (1, 4)),
+        )
+    ),
+    Case("colour-gaussian-2", _4K, sigma=2, dtype=uint8, is_colour=True),
+    Case("colour-3x3", _4K, 3, dtype=uint8, is_colour=True),
+    Case("volume-3x3x3", (200, 200, 200), 3),
+    Case("volume-gaussian-2", (200, 200, 200), sigma=2),
+)
+
+
+def usual_shape(settings: Settings) -> tuple[int, ...]:
+    rows, cols = _SQUARE if settings.device.type == "cuda" else _1080P
+    return rows // _QUICK_SHARE if settings.quick else rows, cols
+
+
+def tasks(settings: Settings) -> list[Task]:
+    share = _QUICK_SHARE if settings.quick else 1
+    cases = _GPU_CASES if settings.device.type == "cuda" else _CPU_CASES
+    return [task(c._replace(shape=(c.shape[0] // share, *c.shape[1:])), settings) for c in cases]
+
+
+def task(case: Case, settings: Settings) -> Task:
+    return Task(case.name, functools.partial(_measure, case, settings))
+
+
+def _measure(case: Case, settings: Settings) -> list[Row]:
+    """Each call allocates its output. The floor is a copy of the image into one that exists."""
+    tensor, weights = case.image(settings.device), case.weights() if case.taps else None
+    copy = functools.partial(torch.empty_like(tensor).copy_, tensor)
+    if settings.device.type == "cuda":
+        cupy, peer_filters = _cupy()
+        image, steps = cupy.from_dlpack(tensor), {"host weights": weights}
+        if case.taps:
+            steps["device weights"] = weights = cupy.asarray(weights)
+        peer, peer_call = "CuPy", _call(peer_filters, case, image, weights)
+    else:
+        image, steps = tensor.numpy(), {"host weights": weights}
+        peer, peer_call = _cpu_peer(case, image, weights)
+
+    calls = [_call(ndimage, case, image, given) for given in steps.values()]
+    expected = peer_call()
+    checks = [_compare(case, call(), expected) for call in calls]
+    *times, peer_time, floor = timing.queued_times([*calls, peer_call, copy], settings)
+    labels = (case.name, str(case), dtype_name(case.dtype), "colour" if case.is_colour else "grey")
+    return [
+        Row(*labels, step, "filter", time if is_right else None, peer_time, floor, error, peer=peer)
+        for step, time, (error, is_right) in zip(steps, times, checks, strict=True)
+    ]
+
+
+def _call(filters: Any, case: Case, image: Any, weights: Any) -> Call:
+    if case.taps:
+        weights = weights[..., None] if case.is_colour else weights
+        return functools.partial(filters.correlate, image, weights, mode=MODE)
+    sigmas = [case.sigma for _ in case.axes] + [0] * case.is_colour
+    return functools.partial(filters.gaussian_filter, image, sigmas, mode=MODE)
+
+
+def _cupy() -> tuple[Any, Any]:
+    try:
+        import cupy
+        import cupyx.scipy.ndimage
+    except ModuleNotFoundError as error:
+        raise ArgumentError("GPU filters are timed beside CuPy, which is not installed") from error
+    return cupy, cupyx.scipy.ndimage
+
+
+def _cpu_peer(case: Case, image: Any, weights: Any) -> tuple[str, Call]:
+    with needing_extra("bench"):
+        import cv2
+        import scipy.ndimage
+    if len(case.axes) > 2:
+        return "SciPy", _call(scipy.ndimage, case, image, weights)
+    cv2.setNumThreads(torch.get_num_threads())
+    size = 2 * int(4 * case.sigma + 0.5) + 1
+    filter, options = cv2.GaussianBlur, ((size, size), case.sigma)
+    arguments = (cv2.filter2D, image, -1, weights) if case.taps else (filter, image, *options)
+    return "OpenCV", functools.partial(*arguments, borderType=cv2.BORDER_REPLICATE)
+
+
+def _compare(case: Case, result: Any, expected: Any) -> tuple[float, bool]:
+    """The relative difference from the peer, and whether it is no more than rounding explains."""
+    ours, theirs = (torch.from_dlpack(array).double() for array in (result, expected))
+    error = float((ours - theirs).norm() / theirs.norm())
+    if precision.is_integer(case.dtype):
+        return error, float((ours - theirs).abs().max()) <= len(case.axes)
+    return error, error <= _ERROR_LIMITS[case.dtype]

@@ -1,0 +1,61 @@
+// What the filter kernel is given. ndimage/stencil.py defines the terms. filter.py declares:
+//
+//   Source, Target, Real          the arrays' types, and that of the sums
+//   Planes, Rows, Cols            taps; tile: a thread's targets; patch: taps unrolled at once
+//   kChannels                     elements in a pixel; columns count elements
+//   kThreadRows, kThreadCols      the threads of a block
+//   kSourcePack, kTargetPack      elements in one access: a tile's columns if aligned, or else 1
+//   kSkew                         columns between a window's aligned start and its first tap
+//   kLoads, kRounding, kIsSeparable, kTapsByValue
+#pragma once
+
+using Index = long long;
+
+enum class Border : Index { reflect, mirror, nearest, wrap, constant };
+
+struct Axis {
+  Index size, length, source_stride, target_stride, taps, anchor;
+  Border border;
+};
+
+struct Point { Index plane, row, col; };
+
+struct Job {
+  Axis samples, planes, rows, cols;
+  Index channels;
+  Point blocks;  // how many cover a sample
+};
+
+struct Pointers {
+  const Source* source;
+  Target* target;
+  const Real* taps;
+};
+
+// Taps that come by value lie in constant memory that belongs to this launch alone. A multiply-add
+// reads them there at no cost.
+struct Values {
+  Real cval, divisor, nudge, lowest, highest;
+  Real taps[kTapsByValue ? kTapsByValue : 1];
+};
+
+constexpr int kThreads = kThreadRows * kThreadCols;
+constexpr int kBlockRows = kThreadRows * Rows::tile;
+constexpr int kBlockCols = kThreadCols * Cols::tile;
+
+// A tile reads this much of the source for one patch of taps, in whole packs of its own width.
+constexpr int kTilePlanes = Planes::tile + Planes::patch - 1;
+constexpr int kTileRows = Rows::tile + Rows::patch - 1;
+constexpr int kTileCols =
+    (kSkew + (Cols::patch - 1) * kChannels + 2 * Cols::tile - 1) / Cols::tile * Cols::tile;
+
+// And a block reads this much.
+constexpr int kWindowRows = kBlockRows - Rows::tile + kTileRows;
+constexpr int kWindowCols = kBlockCols - Cols::tile + kTileCols;
+constexpr int kWindowLines = kTilePlanes * kWindowRows;
+
+using Sums = Real[Planes::tile][Rows::tile][Cols::tile];
+
+// This thread's tile within the block.
+inline int tile_row() { return threadIdx.x / kThreadCols * Rows::tile; }
+inline int tile_col() { return threadIdx.x % kThreadCols * Cols::tile; }
