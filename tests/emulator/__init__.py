@@ -10,12 +10,12 @@ from unittest import mock
 
 from faltung.conv import depthwise, plans
 from faltung.conv.gpu import depthwise as gpu_backend
-from faltung.ndimage import sweep
+from faltung.ndimage import passes, sweep
 from faltung.ndimage.gpu import filter as gpu_filters
 from faltung.runtime import cuda, nvrtc, words
 
 ENTRY = """
-extern "C" void emulate(unsigned blocks, unsigned threads, void* pointers, void* job, void* values) {{
+extern "C" void emulate(int blocks, int threads, void* pointers, void* job, void* values) {{
   emulator::launch({kernel}, blocks, threads, pointers, job, values);
 }}
 """
@@ -68,4 +68,5 @@ def emulating(launch=Launch):
 def forget_plans():
     plans._plans.clear()
     depthwise._prepare_part.cache_clear()
+    passes._prepare_once.cache_clear()
     sweep._plan.cache_clear()

@@ -13,6 +13,7 @@ from faltung.bench.results import Row, Settings, Task, dtype_name
 from faltung.bench.timing import Call
 from faltung.errors import ArgumentError, needing_extra
 from faltung.ndimage import precision
+from faltung.runtime import arrays
 
 BYTES_PER_ELEMENT = 48  # that a measurement needs: the arrays of both sides, and their difference
 MODE = "nearest"
@@ -141,15 +142,16 @@ def _cpu_peer(case: Case, image: Any, weights: Any) -> tuple[str, Call]:
     if len(case.axes) > 2:
         return "SciPy", _call(scipy.ndimage, case, image, weights)
     cv2.setNumThreads(torch.get_num_threads())
+    border = {"borderType": cv2.BORDER_REPLICATE}
+    if case.taps:
+        return "OpenCV", functools.partial(cv2.filter2D, image, -1, weights, **border)
     size = 2 * int(4 * case.sigma + 0.5) + 1
-    filter, options = cv2.GaussianBlur, ((size, size), case.sigma)
-    arguments = (cv2.filter2D, image, -1, weights) if case.taps else (filter, image, *options)
-    return "OpenCV", functools.partial(*arguments, borderType=cv2.BORDER_REPLICATE)
+    return "OpenCV", functools.partial(cv2.GaussianBlur, image, (size, size), case.sigma, **border)
 
 
 def _compare(case: Case, result: Any, expected: Any) -> tuple[float, bool]:
     """The relative difference from the peer, and whether it is no more than rounding explains."""
-    ours, theirs = (torch.from_dlpack(array).double() for array in (result, expected))
+    ours, theirs = (arrays.as_tensor("result", array).double() for array in (result, expected))
     error = float((ours - theirs).norm() / theirs.norm())
     if precision.is_integer(case.dtype):
         return error, float((ours - theirs).abs().max()) <= len(case.axes)

@@ -203,7 +203,7 @@ def _prepare_weights(problem: Problem) -> Run:
 
 
 def _allocator(operand: Operand) -> Allocator:
-    return memory.allocator(operand.shape, operand.strides, operand.dtype, operand.device)
+    return operand.allocator()
 
 
 def _fold_gradient(problem: Problem, gradient: Tensor, weight: Tensor, *_: Tensor | None) -> Tensor:

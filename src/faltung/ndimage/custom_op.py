@@ -29,14 +29,14 @@ def _spans(places: list[int], weights: Tensor) -> tuple[Span, ...]:
 @torch.library.custom_op("faltung::correlate", mutates_args=())
 def _correlate(image: Tensor, weights: Tensor, places: list[int], cval: float) -> Tensor:
     target = memory.empty_like(image, image.dtype)
-    factor = Factor(_spans(places, weights), weights).on_host()
-    passes.run(Filter(((factor,),), cval), image, target)
+    factor = Factor(_spans(places, weights), weights.detach()).on_host()
+    passes.run(Filter(((factor,),), cval), image.detach(), target)
     return target
 
 
 @_correlate.register_fake
 def _fake(image: Tensor, weights: Tensor, places: list[int], cval: float) -> Tensor:
-    return image.new_empty_strided(image.shape, memory.dense_strides(image))
+    return image.new_empty_strided(image.shape, memory.dense_strides(image.shape, image.stride()))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from faltung.ndimage import arguments, terms
+from faltung.ndimage.call import Call
 from faltung.ndimage.entry import apply
-from faltung.ndimage.problem import MOST_TAPS, Term
+from faltung.ndimage.problem import MOST_TAPS
 
 Array = Any  # of NumPy, torch or CuPy; or whatever `numpy.asarray` takes
 Output = Any  # an array, a dtype or None
@@ -45,11 +46,8 @@ def correlate(
     array([[10, 21, 32],
            [40, 54, 65]])
     """
-
-    def chains(dims: int) -> tuple[Term, ...]:
-        return (terms.dense(dims, weights, mode, origin, axes, is_flipped=False),)
-
-    return apply(chains, input, output, cval, rounding)
+    options = (weights, mode, origin, axes)
+    return apply(Call(terms.correlation, options, cval, rounding), input, output)
 
 
 def convolve(
@@ -68,11 +66,8 @@ def convolve(
     >>> convolve([[0, 0, 1, 0, 0]], [[1, 2, 3]])
     array([[0, 1, 2, 3, 0]])
     """
-
-    def chains(dims: int) -> tuple[Term, ...]:
-        return (terms.dense(dims, weights, mode, origin, axes, is_flipped=True),)
-
-    return apply(chains, input, output, cval, rounding)
+    options = (weights, mode, origin, axes)
+    return apply(Call(terms.convolution, options, cval, rounding), input, output)
 
 
 def correlate1d(
@@ -140,11 +135,8 @@ def gaussian_filter(
     >>> gaussian_filter(photograph, 2, axes=(0, 1)).unique()
     tensor([255], dtype=torch.uint8)
     """
-
-    def chains(dims: int) -> tuple[Term, ...]:
-        return (terms.gaussian(dims, sigma, order, mode, truncate, radius, axes),)
-
-    return apply(chains, input, output, cval, rounding)
+    options = (sigma, order, mode, truncate, radius, axes)
+    return apply(Call(terms.gaussian, options, cval, rounding), input, output)
 
 
 def gaussian_filter1d(
@@ -186,11 +178,8 @@ def gaussian_laplace(
     >>> gaussian_laplace(torch.arange(21.0) ** 2, 1.5, truncate=6)[10].round(decimals=3)
     tensor(2.)
     """
-
-    def chains(dims: int) -> tuple[Term, ...]:
-        return terms.gaussian_derivatives(dims, sigma, 2, mode, axes, truncate, radius)
-
-    return apply(chains, input, output, cval, rounding)
+    options = (sigma, 2, mode, axes, truncate, radius)
+    return apply(Call(terms.gaussian_derivatives, options, cval, rounding), input, output)
 
 
 def gaussian_gradient_magnitude(
@@ -211,11 +200,10 @@ def gaussian_gradient_magnitude(
     >>> gaussian_gradient_magnitude(ramp, 1)[10, 10].round(decimals=2)
     tensor(5.)
     """
-
-    def chains(dims: int) -> tuple[Term, ...]:
-        return terms.gaussian_derivatives(dims, sigma, 1, mode, axes, truncate, radius)
-
-    return apply(chains, input, output, cval, rounding, is_magnitude=True)
+    options = (sigma, 1, mode, axes, truncate, radius)
+    return apply(
+        Call(terms.gaussian_derivatives, options, cval, rounding, is_magnitude=True), input, output
+    )
 
 
 def uniform_filter(
@@ -236,11 +224,8 @@ def uniform_filter(
     >>> uniform_filter([[0, 0, 0], [0, 90, 0], [0, 0, 0]], (1, 3))[1]
     array([30, 30, 30])
     """
-
-    def chains(dims: int) -> tuple[Term, ...]:
-        return (terms.uniform(dims, size, mode, origin, axes),)
-
-    return apply(chains, input, output, cval, rounding)
+    options = (size, mode, origin, axes)
+    return apply(Call(terms.uniform, options, cval, rounding), input, output)
 
 
 def uniform_filter1d(
@@ -277,11 +262,8 @@ def sobel(
     >>> sobel([[0, 0, 1, 1], [0, 0, 1, 1]])[0]
     array([0, 4, 4, 0])
     """
-
-    def chains(dims: int) -> tuple[Term, ...]:
-        return (terms.edges(dims, axis, mode, smoothing=(1.0, 2.0, 1.0)),)
-
-    return apply(chains, input, output, cval, rounding)
+    options = (axis, mode, (1.0, 2.0, 1.0))
+    return apply(Call(terms.edges, options, cval, rounding), input, output)
 
 
 def prewitt(
@@ -298,11 +280,8 @@ def prewitt(
     >>> prewitt([[0, 0, 1, 1], [0, 0, 1, 1]])[0]
     array([0, 3, 3, 0])
     """
-
-    def chains(dims: int) -> tuple[Term, ...]:
-        return (terms.edges(dims, axis, mode, smoothing=(1.0, 1.0, 1.0)),)
-
-    return apply(chains, input, output, cval, rounding)
+    options = (axis, mode, (1.0, 1.0, 1.0))
+    return apply(Call(terms.edges, options, cval, rounding), input, output)
 
 
 def laplace(
@@ -319,4 +298,4 @@ def laplace(
     >>> laplace([[0, 0, 0], [0, 1, 0], [0, 0, 0]])[1]
     array([ 1, -4,  1])
     """
-    return apply(lambda dims: terms.laplace(dims, mode, axes), input, output, cval, rounding)
+    return apply(Call(terms.laplace, (mode, axes), cval, rounding), input, output)

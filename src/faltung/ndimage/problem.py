@@ -15,6 +15,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from faltung.runtime import watchers
+
 MOST_TAPS = 2**20  # in one factor
 MOST_HOST_TAPS = 2048  # as float64, half of what a GPU kernel's arguments can hold
 
@@ -73,9 +75,15 @@ class Factor(NamedTuple):
         return torch.tensor(self.weights, dtype=torch.float64, device="cpu").reshape(self.shape)
 
     def on_host(self) -> "Factor":
-        """With numbers in place of a small CPU tensor. That ends its gradient."""
+        """With numbers in place of a tensor, if nothing is lost by that and nothing waits."""
         weights = self.weights
-        if isinstance(weights, Tensor) and weights.is_cpu and weights.numel() <= MOST_HOST_TAPS:
+        if (
+            isinstance(weights, Tensor)
+            and weights.is_cpu
+            and weights.numel() <= MOST_HOST_TAPS
+            and not (weights.requires_grad or weights.is_complex())
+            and watchers.are_plain(weights)
+        ):
             return self._replace(weights=tuple(weights.flatten().tolist()))
         return self
 
@@ -96,4 +104,8 @@ class Filter(NamedTuple):
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [factor.weights for factor in self.factors if isinstance(factor.weights, Tensor)]
+        return [f.weights for term in self.terms for f in term if not isinstance(f.weights, tuple)]
+
+    def on_host(self) -> "Filter":
+        terms = [tuple([factor.on_host() for factor in term]) for term in self.terms]
+        return self._replace(terms=tuple(terms))

@@ -3,14 +3,13 @@
 import itertools
 import math
 
-from torch import Tensor
-
 from faltung.ndimage import sweep
 from faltung.ndimage.problem import Factor, Filter, Term
 from faltung.ndimage.stencil import MOST_CHANNELS, MOST_SPANS, SHORTEST_LINE
+from faltung.runtime.layout import Operand
 
 
-def terms(filter: Filter, target: Tensor, order: tuple[int, ...]) -> list[Term]:
+def terms(filter: Filter, target: Operand, order: tuple[int, ...]) -> tuple[Term, ...]:
     """`order` is that of the target's axes in memory, outermost first."""
     chains = []
     for term in filter.terms:
@@ -20,7 +19,7 @@ def terms(filter: Filter, target: Tensor, order: tuple[int, ...]) -> list[Term]:
             chains.append(_fused(term, target, order))
         else:
             chains.append(term)
-    return chains
+    return tuple(chains)
 
 
 def _split(factor: Factor) -> list[Term]:
@@ -44,13 +43,14 @@ def _commutes(factor: Factor, cval: complex) -> bool:
     return isinstance(weights, tuple) and math.isclose(sum(weights), factor.divisor, rel_tol=1e-12)
 
 
-def _fused(term: Term, target: Tensor, order: tuple[int, ...]) -> Term:
+def _fused(term: Term, target: Operand, order: tuple[int, ...]) -> Term:
     """The factors from the outermost axis inward, with those of rows and columns made one."""
 
     def stride(factor: Factor) -> int:
         return math.prod(target.shape[axis] for axis in order[order.index(*factor.axes) + 1 :])
 
-    long, short = [], []
+    long: list[Factor] = []
+    short: list[Factor] = []
     for factor in sorted(term, key=lambda factor: order.index(*factor.axes)):
         is_long = stride(factor) * target.shape[factor.axes[0]] >= SHORTEST_LINE
         (long if is_long else short).append(factor)
@@ -62,7 +62,7 @@ def _fused(term: Term, target: Tensor, order: tuple[int, ...]) -> Term:
         and isinstance(cols.weights, tuple)
         and min(*rows.shape, *cols.shape) > 1
         and stride(cols) <= MOST_CHANNELS
-        and sweep.backend(target.device).fuses(*rows.shape, *cols.shape, stride(cols))
+        and sweep.backend(target.device).fuses(len(rows.weights), len(cols.weights), stride(cols))
     ):
         spans, weights = rows.spans + cols.spans, rows.weights + cols.weights
         return (*outer, Factor(spans, weights, rows.divisor * cols.divisor, True), *short)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +15,7 @@ from faltung.ndimage.stencil import MOST_SPANS, SHORTEST_LINE, Grid, Launch, Ste
 from faltung.runtime import memory
 from faltung.runtime.layout import Operand, Shape
 
+Run = Callable[[Tensor, Tensor], None]  # takes source and target
 _MOST_PLANS = 512
 
 
@@ -36,30 +38,36 @@ def backend(device: torch.device) -> Backend:
     return cpu
 
 
+def prepare(
+    factor: Factor, source: Operand, target: Operand, cval: float, arithmetic: Arithmetic
+) -> Run:
+    """Along a filtered axis, the lengths of source and target may differ."""
+    weights = factor.weights
+    form = factor._replace(weights=()) if isinstance(weights, Tensor) else factor
+    launch, tap_order, detour = _plan(form, source, target, cval, arithmetic)
+    taps = None
+    if isinstance(weights, Tensor):
+        taps = weights.detach().permute(tap_order).to(source.device, arithmetic.real).contiguous()
+
+    def run(source: Tensor, target: Tensor) -> None:
+        launch(source.data_ptr(), target.data_ptr(), 0 if taps is None else taps.data_ptr())
+
+    if detour is None:
+        return run
+    new_source, new_target = (operand.in_order(detour).allocator() for operand in (source, target))
+
+    def run_on_copies(source: Tensor, target: Tensor) -> None:
+        result = new_target()
+        run(new_source().copy_(source), result)
+        target.copy_(result)
+
+    return run_on_copies
+
+
 class _Plan(NamedTuple):
     launch: Launch
     tap_order: tuple[int, ...]  # of the spans, as the kernel wants them
     detour: tuple[int, ...] | None  # if the arrays must first be copied: the copies' order of axes
-
-
-def run(
-    factor: Factor, source: Tensor, target: Tensor, cval: float, arithmetic: Arithmetic
-) -> None:
-    """The two arrays must not overlap. Along a filtered axis, their lengths may differ."""
-    weights = factor.weights
-    form = factor._replace(weights=()) if isinstance(weights, Tensor) else factor
-    plan = _plan(form, Operand.at(source), Operand.at(target), cval, arithmetic)
-    address = 0
-    if isinstance(weights, Tensor):
-        weights = weights.permute(plan.tap_order).to(source.device, arithmetic.real).contiguous()
-        address = weights.data_ptr()
-    if plan.detour is None:
-        plan.launch(source.data_ptr(), target.data_ptr(), address)
-        return
-    source = memory.empty_like(source, source.dtype, plan.detour).copy_(source)
-    result = memory.empty_like(target, target.dtype, plan.detour)
-    plan.launch(source.data_ptr(), result.data_ptr(), address)
-    target.copy_(result)
 
 
 @functools.lru_cache(_MOST_PLANS)
@@ -70,7 +78,7 @@ def _plan(
     grid = arrange(factor.spans, source, target, order)
     if grid is None or not _suits(grid, factor, target.shape, order):
         order = detour = _better_order(factor, target.shape)
-        source, target = (_copied(operand, order) for operand in (source, target))
+        source, target = source.in_order(order), target.in_order(order)
         grid = arrange(factor.spans, source, target, order)
         assert grid is not None
     tap_order = tuple(sorted(range(len(factor.spans)), key=lambda i: order.index(factor.axes[i])))
@@ -95,10 +103,6 @@ def _better_order(factor: Factor, shape: Shape) -> tuple[int, ...]:
     if is_short and has_batch and len(filtered) < MOST_SPANS and not factor.is_separable:
         return (*filtered, *others)
     return (*others, *filtered)
-
-
-def _copied(operand: Operand, order: tuple[int, ...]) -> Operand:
-    return operand._replace(strides=memory.strides_in_order(operand.shape, order), misalignment=0)
 
 
 def _taps(factor: Factor, order: tuple[int, ...]) -> tuple[float, ...] | None:

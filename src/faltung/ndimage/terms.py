@@ -10,15 +10,24 @@ from faltung.errors import ArgumentError
 from faltung.ndimage import arguments
 from faltung.ndimage.arguments import per_axis
 from faltung.ndimage.problem import MOST_TAPS, Factor, Span, Term
+from faltung.ndimage.stencil import MOST_SPANS
 from faltung.runtime import arrays
 
 _LEAST_SIGMA = 1e-15  # SciPy leaves an axis alone below this
 _HIGHEST_ORDER = 100
 _DIFFERENCE, _SECOND_DIFFERENCE = (-1.0, 0.0, 1.0), (1.0, -2.0, 1.0)
-_MOST_STAR_AXES = 3  # as many as one kernel filters at once
+Terms = tuple[Term, ...]
 
 
-def dense(dims: int, weights: Any, mode: Any, origin: Any, axes: Any, is_flipped: bool) -> Term:
+def correlation(dims: int, weights: Any, mode: Any, origin: Any, axes: Any) -> Terms:
+    return _dense(dims, weights, mode, origin, axes, is_flipped=False)
+
+
+def convolution(dims: int, weights: Any, mode: Any, origin: Any, axes: Any) -> Terms:
+    return _dense(dims, weights, mode, origin, axes, is_flipped=True)
+
+
+def _dense(dims: int, weights: Any, mode: Any, origin: Any, axes: Any, is_flipped: bool) -> Terms:
     chosen = arguments.axes(axes, dims)
     weights = _weights(weights, len(chosen), is_flipped)
     # SciPy gives the weights' axes to `axes` in rising order, but the origins in the order given.
@@ -28,7 +37,7 @@ def dense(dims: int, weights: Any, mode: Any, origin: Any, axes: Any, is_flipped
         arguments.span(axis, taps, origins[axis], mode, is_flipped)
         for axis, taps in zip(sorted(chosen), weights.shape, strict=True)
     ]
-    return (Factor(tuple([span for span in spans if span.taps > 1]), weights.squeeze()),)
+    return ((Factor(tuple([span for span in spans if span.taps > 1]), weights.squeeze()),),)
 
 
 def _weights(given: Any, dims: int, is_flipped: bool) -> Tensor:
@@ -45,13 +54,13 @@ def _weights(given: Any, dims: int, is_flipped: bool) -> Tensor:
 
 def gaussian(
     dims: int, sigma: Any, order: Any, mode: Any, truncate: Any, radius: Any, axes: Any
-) -> Term:
+) -> Terms:
     chosen = arguments.axes(axes, dims)
     options = {"sigma": sigma, "order": order, "mode": mode, "radius": radius}
     columns = [per_axis(name, value, len(chosen)) for name, value in options.items()]
     truncate = arguments.length("truncate", truncate)
     factors = [_gaussian(truncate, *row) for row in zip(chosen, *columns, strict=True)]
-    return tuple([factor for factor in factors if factor is not None])
+    return (tuple([factor for factor in factors if factor is not None]),)
 
 
 def _gaussian(
@@ -84,17 +93,17 @@ def _gaussian(
 
 def gaussian_derivatives(
     dims: int, sigma: Any, order: int, mode: Any, axes: Any, truncate: Any, radius: Any
-) -> tuple[Term, ...]:
+) -> Terms:
     """A derivative along each axis. As in SciPy, an axis's mode holds for the whole of its term."""
     chosen = arguments.axes(axes, dims)
-    terms = []
+    terms: Terms = ()
     for axis, own_mode in zip(chosen, per_axis("mode", mode, len(chosen)), strict=True):
         orders = [order if other == axis else 0 for other in chosen]
-        terms.append(gaussian(dims, sigma, orders, own_mode, truncate, radius, chosen))
-    return tuple(terms)
+        terms += gaussian(dims, sigma, orders, own_mode, truncate, radius, chosen)
+    return terms
 
 
-def uniform(dims: int, size: Any, mode: Any, origin: Any, axes: Any) -> Term:
+def uniform(dims: int, size: Any, mode: Any, origin: Any, axes: Any) -> Terms:
     chosen = arguments.axes(axes, dims)
     options = {"size": size, "origin": origin, "mode": mode}
     columns = [per_axis(name, value, len(chosen)) for name, value in options.items()]
@@ -105,20 +114,20 @@ def uniform(dims: int, size: Any, mode: Any, origin: Any, axes: Any) -> Term:
         if taps > 1:
             span = arguments.span(axis, taps, own_origin, own_mode)
             factors.append(Factor.of(span, [1.0] * taps, divisor=taps))
-    return tuple(factors)
+    return (tuple(factors),)
 
 
-def edges(dims: int, axis: Any, mode: Any, smoothing: tuple[float, ...]) -> Term:
+def edges(dims: int, axis: Any, mode: Any, smoothing: tuple[float, ...]) -> Terms:
     """A difference along `axis`, then `smoothing` along each other axis."""
     axis = arguments.axis(axis, dims)
     spans = _three_taps(tuple(range(dims)), mode)
     others = [Factor.of(span, smoothing) for span in spans if span.axis != axis]
-    return (Factor.of(spans[axis], _DIFFERENCE), *others)
+    return ((Factor.of(spans[axis], _DIFFERENCE), *others),)
 
 
-def laplace(dims: int, mode: Any, axes: Any) -> tuple[Term, ...]:
+def laplace(dims: int, mode: Any, axes: Any) -> Terms:
     spans = _three_taps(arguments.axes(axes, dims), mode)
-    if not 0 < len(spans) <= _MOST_STAR_AXES:
+    if not 0 < len(spans) <= MOST_SPANS:
         return tuple([(Factor.of(span, _SECOND_DIFFERENCE),) for span in spans])
     # One star-shaped factor reads the image once, where a sum of terms would read it many times.
     weights = [0.0] * 3 ** len(spans)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from faltung.runtime.memory import strides_in_order
+from faltung.runtime import memory
 
 Shape = tuple[int, ...]
 WIDEST_ACCESS = 16  # bytes
@@ -28,7 +28,8 @@ class Operand(NamedTuple):
     @classmethod
     def at(cls, tensor: Tensor) -> "Operand":
         """Describe a tensor together with the alignment of its address."""
-        return cls.of(tensor)._replace(misalignment=tensor.data_ptr() % WIDEST_ACCESS)
+        misalignment = tensor.data_ptr() % WIDEST_ACCESS
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device, misalignment)
 
     @property
     def is_channels_last(self) -> bool:
@@ -49,13 +50,27 @@ class Operand(NamedTuple):
         shape = self.shape if shape is None else shape
         spatial = range(2, len(shape))
         order = (0, *spatial, 1) if channels_last else (0, 1, *spatial)
-        return Operand(tuple(shape), strides_in_order(shape, order), self.dtype, self.device)
+        return Operand(tuple(shape), (), self.dtype, self.device).in_order(order)
+
+    def in_order(self, order: tuple[int, ...]) -> "Operand":
+        """A fresh tensor of this kind, without gaps, whose axes lie in `order`, outermost first."""
+        return Operand(
+            self.shape, memory.strides_in_order(self.shape, order), self.dtype, self.device
+        )
+
+    def narrow(self, axis: int, start: int, length: int) -> "Operand":
+        address = self.misalignment + start * self.strides[axis] * self.dtype.itemsize
+        shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
+        return self._replace(shape=shape, misalignment=address % WIDEST_ACCESS)
 
     def broadcast(self, shape: Shape) -> "Operand":
         missing = len(shape) - len(self.shape)
         axes = zip(self.shape, self.strides, strict=True)
         strides = (0,) * missing + tuple(0 if size == 1 else stride for size, stride in axes)
         return self._replace(shape=shape, strides=strides)
+
+    def allocator(self) -> memory.Allocator:
+        return memory.allocator(self.shape, self.strides, self.dtype, self.device)
 
     def empty(self) -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)

@@ -15,6 +15,7 @@ Allocator = Callable[[], Tensor]
 # malloc often maps fresh pages for a request this large, and touching them takes longer than a
 # convolution: about 30 ms for 64 MiB, against 5 ms in huge pages.
 _LARGE_BYTES = 4 * 2**20
+_MOST_ALLOCATORS = 512
 
 
 def allocator(
@@ -33,10 +34,16 @@ def allocator(
     return allocate
 
 
-def empty_like(tensor: Tensor, dtype: torch.dtype, order: Sequence[int] | None = None) -> Tensor:
-    """A fresh tensor of the same shape, whose axes lie in `order` or else as the tensor's do."""
-    strides = dense_strides(tensor) if order is None else strides_in_order(tensor.shape, order)
-    return allocator(tuple(tensor.shape), strides, dtype, tensor.device)()
+def empty_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A fresh tensor of the same shape, whose axes lie in the same order."""
+    return _allocator_like(tensor.shape, tensor.stride(), dtype, tensor.device)()
+
+
+@functools.lru_cache(_MOST_ALLOCATORS)
+def _allocator_like(
+    shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Allocator:
+    return allocator(tuple(shape), dense_strides(shape, strides), dtype, device)
 
 
 def axis_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
@@ -48,11 +55,12 @@ def axis_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(shape)), key=inwardness))
 
 
-def dense_strides(tensor: Tensor) -> tuple[int, ...]:
-    """The tensor's strides if it had no gaps. One that is broadcast becomes contiguous."""
-    shape, strides = tensor.shape, tensor.stride()
-    is_plain = tensor.is_contiguous() or 0 in strides
-    return strides_in_order(shape, range(len(shape)) if is_plain else axis_order(shape, strides))
+def dense_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """The strides without their gaps. Axes that take no steps stay where they are."""
+    moving = [axis for axis in range(len(shape)) if shape[axis] > 1 and strides[axis] > 0]
+    inward = iter(sorted(moving, key=lambda axis: -strides[axis]))
+    order = [next(inward) if axis in moving else axis for axis in range(len(shape))]
+    return strides_in_order(shape, order)
 
 
 def strides_in_order(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
@@ -70,6 +78,8 @@ def may_overlap(first: Tensor, second: Tensor) -> bool:
 
 
 def _end(tensor: Tensor) -> int:
+    if tensor.is_contiguous():
+        return tensor.data_ptr() + tensor.nbytes
     axes = zip(tensor.shape, tensor.stride(), strict=True)
     last = sum([(size - 1) * stride for size, stride in axes])
     return tensor.data_ptr() + (last + 1) * tensor.itemsize
