@@ -10,7 +10,7 @@ from torch import Tensor
 from faltung.conv import padding
 from faltung.conv.problem import Border, Pass, Problem, Run
 from faltung.conv.stencil import Apply, Stencil, Weights, axes_of, map_of
-from faltung.runtime import cuda, memory
+from faltung.runtime import cuda
 from faltung.runtime.layout import Operand
 from faltung.runtime.memory import Allocator
 
@@ -166,10 +166,10 @@ def _arrange(problem: Problem) -> tuple[Stencil, Operand, Operand]:
 
 def _prepare_apply(problem: Problem) -> Run:
     stencil, source_layout, target_layout = _arrange(problem)
-    apply = _backend(problem.device).prepare_apply(stencil, _allocator(target_layout))
+    apply = _backend(problem.device).prepare_apply(stencil, target_layout.allocator())
     copy_source = source_layout != problem.first
     copy_target = target_layout != problem.result
-    new_source, new_result = map(_allocator, (source_layout, problem.result))
+    new_source, new_result = map(Operand.allocator, (source_layout, problem.result))
 
     def run(source: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
         if copy_source:
@@ -187,10 +187,10 @@ def _prepare_apply(problem: Problem) -> Run:
 
 def _prepare_weights(problem: Problem) -> Run:
     stencil, source_layout, target_layout = _arrange(problem)
-    weights = _backend(problem.device).prepare_weights(stencil, _allocator(problem.result))
+    weights = _backend(problem.device).prepare_weights(stencil, problem.result.allocator())
     copy_source = source_layout != problem.first
     copy_target = target_layout != problem.second
-    new_source, new_target = map(_allocator, (source_layout, target_layout))
+    new_source, new_target = map(Operand.allocator, (source_layout, target_layout))
 
     def run(source: Tensor, target: Tensor, *_: Tensor | None) -> Tensor:
         if copy_source:
@@ -202,16 +202,12 @@ def _prepare_weights(problem: Problem) -> Run:
     return run
 
 
-def _allocator(operand: Operand) -> Allocator:
-    return operand.allocator()
-
-
 def _fold_gradient(problem: Problem, gradient: Tensor, weight: Tensor, *_: Tensor | None) -> Tensor:
     """The input gradient where borders show the input again, giving its elements several uses.
 
     This takes the gradient of the padded input, a few samples at a time, and folds its border in.
     """
-    result = _allocator(problem.result)()
+    result = problem.result.allocator()()
     geometry = padding.prepadded(problem.geometry)
     sample_shape = geometry.input_shape[1:]
     step = max(_PADDED_GRADIENT_BYTES // (math.prod(sample_shape) * problem.dtype.itemsize), 1)

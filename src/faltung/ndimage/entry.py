@@ -33,7 +33,10 @@ def apply(call: Call, input: Any, output: Any) -> Any:
         image = arrays.as_tensor("input", input)
         filter = call.filter(image)
         if not arrays.is_array(output):
-            output = arrays.empty_like(input, _result_dtype(filter, image, output))
+            dtype = _result_dtype(filter, image, output)
+            output = arrays.empty_like(input, dtype)
+            _run(filter, image, dtype, torch.from_dlpack(output))  # type: ignore[attr-defined]
+            return output
         with arrays.writing("output", output, like=input) as target:
             _check_target(filter, image, target)
             _run(filter, image, target.dtype, target)

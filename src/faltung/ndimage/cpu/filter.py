@@ -14,10 +14,11 @@ from faltung.runtime.sizes import ceil_div, even_patch, round_up
 MOST_SLAB_BYTES = 2**24  # Larger images between passes would leave the cache.
 _MOST_FUSED_TAPS = 257
 _WINDOW_BYTES = 2**18  # of a block, so that its windows stay in L2
-_WIDEST_BYTES = 4096  # of a block's rows
-_LEAST_BLOCK_ROWS = 40
+_WIDEST_BYTES = 8192  # of a block's rows
+_LEAST_BLOCK_ROWS = 25
 _MOST_BLOCK_PLANES = 32
-_TASKS = 256  # at least, where there is the work: enough to keep many threads evenly busy
+# Long tasks keep threads apart. Two that first touch one huge page of the target both clear it.
+_TASKS_PER_THREAD = 4
 _PAGE_BYTES = 4096  # between threads, so that prefetching does not take a neighbour's scratch
 _LEAST_SHARED_WORK = 200_000  # multiply-adds; less takes about as long as waking the threads
 
@@ -42,15 +43,17 @@ def prepare(stencil: Stencil, tile: Tile | None = None) -> Launch:
     kinds = (stencil.source.dtype, stencil.target.dtype, rounding)
     form = Form(*kinds, stencil.divisor != 1, stencil.is_separable, grid.rows.taps, tile, pitch)
     run = _kernel(kernel.filter_blocks, Job, form, real)
-    fixed, values = cpu.pack(job[1:]), stencil.values
+    fixed, values = cpu.pack(job[2:]), stencil.values
+    blocks = grid.samples.length * math.prod(job.blocks)
     work = math.prod(stencil.target.shape) * grid.planes.taps * grid.rows.taps * grid.cols.taps
 
     def launch(source: int, target: int, taps: int) -> None:
-        threads = 1 if work < _LEAST_SHARED_WORK or job.tasks == 1 else torch.get_num_threads()
+        threads = 1 if work < _LEAST_SHARED_WORK or blocks == 1 else torch.get_num_threads()
         scratch = torch.empty(threads * job.scratch_per_thread, dtype=real, device="cpu")
         scalars = values.buffer_info()[0]
         taps = taps or scalars + len(Scalars._fields) * values.itemsize
-        run(cpu.pack((source, target, scalars, taps, scratch.data_ptr())) + fixed, threads)
+        addresses = (source, target, scalars, taps, scratch.data_ptr())
+        run(cpu.pack((*addresses, min(blocks, threads * _TASKS_PER_THREAD))) + fixed, threads)
 
     return launch
 
@@ -77,9 +80,8 @@ def _cut(stencil: Stencil, tile: Tile) -> tuple[Job, int]:
     blocks = Extent(*map(ceil_div, (grid.planes.length, grid.rows.length, grid.line), block))
     window_size = (block.rows + halo_rows) * pitch
     scratch = pitch + tile.rows * tile.vectors * lanes + grid.planes.taps * window_size
-    tasks = min(grid.samples.length * math.prod(blocks), _TASKS)
     scratch_per_thread = round_up(scratch, _PAGE_BYTES // itemsize)
-    return Job(Addresses(), grid, block, blocks, window_size, scratch_per_thread, tasks), pitch
+    return Job(Addresses(), 0, grid, block, blocks, window_size, scratch_per_thread), pitch
 
 
 _kernel = functools.cache(cpu.Kernel)

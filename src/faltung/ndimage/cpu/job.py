@@ -45,9 +45,9 @@ class Extent(NamedTuple):
 
 class Job(NamedTuple):
     addresses: Addresses
+    tasks: int
     grid: Grid
     block: Extent  # the size of one
     blocks: Extent  # how many of them cover a sample
     window_size: int  # elements under one plane of a block
     scratch_per_thread: int
-    tasks: int
