@@ -78,7 +78,7 @@ inline bool is_inside(Point corner, const Job& job) {
          corner.col >= 0 && corner.col + kWindowCols <= job.cols.size * kChannels;
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     filter(const Pointers pointers, const __grid_constant__ Job job,
            const __grid_constant__ Values values) {
   __shared__ Window window;

@@ -34,6 +34,7 @@ def prepare(stencil: Stencil, tiling: Tiling | None = None) -> Launch:
         kChannels=grid.channels,
         kThreadRows=tiling.thread_rows,
         kThreadCols=tiling.thread_cols,
+        kResidentBlocks=tiling.resident_blocks,
         kSourcePack=tiles.source_pack(stencil, tiling.cols.tile),
         kTargetPack=tiles.target_pack(stencil, tiling.cols.tile),
         kSkew=tiles.skew(stencil, tiling.cols.tile),

@@ -4,6 +4,7 @@
 //   Planes, Rows, Cols            taps; tile: a thread's targets; patch: taps unrolled at once
 //   kChannels                     elements in a pixel; columns count elements
 //   kThreadRows, kThreadCols      the threads of a block
+//   kResidentBlocks               how many must fit on a multiprocessor, which limits registers
 //   kSourcePack, kTargetPack      elements in one access: a tile's columns if aligned, or else 1
 //   kSkew                         columns between a window's aligned start and its first tap
 //   kLoads, kRounding, kIsSeparable, kTapsByValue

@@ -27,8 +27,9 @@ inline void store_tile(const Sums& sums, Target* corner, const Job& job, Point r
   UNROLL for (int plane = 0; plane < Planes::tile; ++plane) {
     UNROLL for (int row = 0; row < Rows::tile; ++row) {
       Target* place = corner + plane * job.planes.target_stride + row * job.rows.target_stride;
+      // Unless the address is settled, NVRTC 13 splits this store into one for each element.
       if (plane < room.plane && tile_row() + row < room.row && tile_col() < room.col)
-        store<Cols::tile>(place, sums[plane][row]);
+        store<Cols::tile>(settled(place), sums[plane][row]);
     }
   }
 }

@@ -36,6 +36,7 @@ class Tiling(NamedTuple):
     cols: Extent
     thread_cols: int
     loads: Loads
+    resident_blocks: int = 4
 
     @property
     def thread_rows(self) -> int:

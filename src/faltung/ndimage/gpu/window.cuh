@@ -31,49 +31,76 @@ struct Window {
     }
     __syncthreads();  // This also waits for the readers of the previous window.
     const int first = clamp(-corner.col), end = clamp(job.cols.size * kChannels - corner.col);
-    stage_inside(source + corner.col, first, end, cval);
+    const int col = lane() * kSourcePack;
+    copy_columns<kSourcePack, kWindowCols>(source + corner.col + col, col, first, end);
     stage_margins(source, job.cols, corner.col, first, end, cval);
+    if (job.planes.border == Border::constant || job.rows.border == Border::constant)
+      stage_blank_lines(cval);
     wait_for_async_copies();
     __syncthreads();
   }
 
  private:
+  static constexpr int kWarps = kThreads / kWarpSize;
+  static constexpr int kLoadsInFlight = 24;  // from one thread
+  static int warp() { return threadIdx.x / kWarpSize; }
+  static int lane() { return threadIdx.x % kWarpSize; }
   static int clamp(Index col) { return col < 0 ? 0 : col > kWindowCols ? kWindowCols : col; }
 
-  void stage_inside(const Source* left, int first, int end, Real cval) {
-    constexpr int packs = kWindowCols / kSourcePack, total = kWindowLines * packs;
-    _Pragma("unroll 8") for (unsigned step = 0; step < total; step += kThreads) {
-      const unsigned line = (step + threadIdx.x) / packs;
-      const int col = (step + threadIdx.x) % packs * kSourcePack;
-      if (line < kWindowLines && first <= col && col < end)
-        put<kSourcePack>(&lines[line][col], left + offsets[line] + col, offsets[line] != kBlank, cval);
-    }
-  }
-
-  // A lane takes a column, so it resolves that once. The warps share out the lines.
-  void stage_margins(const Source* source, const Axis& cols, Index left, int first, int end,
-                     Real cval) {
-    ROLLED for (int i = threadIdx.x % kWarpSize; i < kWindowCols - (end - first); i += kWarpSize) {
-      const int col = i < first ? i : i + (end - first);
-      const int channel = ((left + col) % kChannels + kChannels) % kChannels;
-      const Index pixel = resolve((left + col - channel) / kChannels, cols);
-      const Source* column = source + pixel * kChannels + channel;
-      _Pragma("unroll 4")
-      for (int line = threadIdx.x / kWarpSize; line < kWindowLines; line += kThreads / kWarpSize) {
-        const bool has_data = pixel != kBlank && offsets[line] != kBlank;
-        put<1>(&lines[line][col], column + offsets[line], has_data, cval);
+  // In each of this warp's lines, copies the pack at `col`, and those a warp's width apart from it
+  // over a stretch of `width`, but only between `first` and `end`. `column` is col's source.
+  template <int size, int width>
+  void copy_columns(const Source* column, int col, int first, int end) {
+    constexpr int gap = kWarpSize * size, packs = (width + gap - 1) / gap;
+    constexpr int rounds = (kWindowLines + kWarps - 1) / kWarps;
+    constexpr int batches = (rounds * packs + kLoadsInFlight - 1) / kLoadsInFlight;
+    constexpr int batch = (rounds + batches - 1) / batches;
+    ROLLED for (int top = warp(); top < kWindowLines; top += batch * kWarps) {
+      const auto for_each = [&](auto visit) {
+        UNROLL for (int i = 0; i < batch; ++i) {
+          const int line = top + i * kWarps;
+          const Index offset = line < kWindowLines ? offsets[line] : kBlank;
+          const Source* row = settled(column + offset);
+          UNROLL for (int j = 0; j < packs; ++j) {
+            if (offset != kBlank && first <= col + j * gap && col + j * gap < end)
+              visit(i * packs + j, row + j * gap, &lines[line][col + j * gap]);
+          }
+        }
+      };
+      if constexpr (kIsSame<Source, Real>) {
+        for_each([](int, auto from, auto to) { copy_async<size * sizeof(Real)>(to, from, true); });
+      } else {
+        Pack<Source, size> held[batch * packs];
+        for_each([&](int i, auto from, auto) { held[i] = load<size>(from); });
+        for_each([&](int i, auto, auto to) {
+          Real values[size];
+          UNROLL for (int k = 0; k < size; ++k) values[k] = held[i][k];
+          store<size>(to, values);
+        });
       }
     }
   }
 
-  template <int size>
-  static void put(Real* place, const Source* address, bool has_data, Real cval) {
-    if constexpr (kIsSame<Source, Real>) {
-      if (has_data) return copy_async<size * sizeof(Real)>(place, address, true);
+  // A lane takes a column, so it resolves that once for all its lines.
+  void stage_margins(const Source* source, const Axis& cols, Index left, int first, int end,
+                     Real cval) {
+    ROLLED for (int i = lane(); i < kWindowCols - (end - first); i += kWarpSize) {
+      const int col = i < first ? i : i + (end - first);
+      const int channel = ((left + col) % kChannels + kChannels) % kChannels;
+      const Index pixel = resolve((left + col - channel) / kChannels, cols);
+      if (pixel != kBlank) {
+        copy_columns<1, 1>(source + pixel * kChannels + channel, col, col, col + 1);
+      } else {
+        ROLLED for (int line = warp(); line < kWindowLines; line += kWarps)
+          if (offsets[line] != kBlank) lines[line][col] = cval;
+      }
     }
-    const auto pack = load<size>(address, has_data);
-    Real values[size];
-    UNROLL for (int i = 0; i < size; ++i) values[i] = has_data ? Real(pack[i]) : cval;
-    store<size>(place, values);
+  }
+
+  void stage_blank_lines(Real cval) {
+    ROLLED for (int line = warp(); line < kWindowLines; line += kWarps) {
+      if (offsets[line] != kBlank) continue;
+      ROLLED for (int col = lane(); col < kWindowCols; col += kWarpSize) lines[line][col] = cval;
+    }
   }
 };
