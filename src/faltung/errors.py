@@ -12,6 +12,10 @@ class ArgumentError(ValueError, RuntimeError):
     """
 
 
+class ArgumentTypeError(ArgumentError, TypeError):
+    """Also a `TypeError`, where SciPy raises that."""
+
+
 def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
     if not isinstance(value, str | None) or value not in choices:
         raise ArgumentError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -22,19 +22,6 @@ def run_passes(layer):
 
 
 @contextlib.contextmanager
-def gpu_programs():
-    """Collects the programs that calls would launch."""
-    programs = set()
-
-    def record(program, *_):
-        programs.add(program)
-        return lambda *pointers: None
-
-    with emulator.emulating(launch=record):
-        yield programs
-
-
-@contextlib.contextmanager
 def cpu_programs():
     programs = set()
 
@@ -52,7 +39,7 @@ def cpu_programs():
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("name", [*TILES, *BANDED])
 def test_gpu_kernels_compile(name, architecture):
-    with gpu_programs() as programs:
+    with emulator.recording() as programs:
         run_passes({**TILES, **BANDED}[name])
     assert len(programs) == 4
     for program in programs:
@@ -81,7 +68,7 @@ def test_cpu_kernels_compile(processor, triple, elf_machine, layout):
 
 @pytest.mark.parametrize("layout", ["first", "last"])
 @pytest.mark.parametrize("taps", [3, 13])
-@pytest.mark.parametrize("collecting", [cpu_programs, gpu_programs])
+@pytest.mark.parametrize("collecting", [cpu_programs, emulator.recording])
 def test_new_batches_and_sizes_stop_compiling(collecting, layout, taps):
     """A size picks one of a few tiles and alignments, so a second sweep needs nothing new."""
     dtype = torch.float32 if collecting is cpu_programs else torch.bfloat16

@@ -65,6 +65,19 @@ def emulating(launch=Launch):
             forget_plans()
 
 
+@contextlib.contextmanager
+def recording():
+    """Collects the programs that calls would launch."""
+    programs = set()
+
+    def record(program, *_):
+        programs.add(program)
+        return lambda *pointers: None
+
+    with emulating(launch=record):
+        yield programs
+
+
 def forget_plans():
     plans._plans.clear()
     depthwise._prepare_part.cache_clear()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from faltung.errors import ArgumentError, one_of
+from faltung.errors import ArgumentError, ArgumentTypeError, one_of
 from faltung.ndimage.problem import MOST_TAPS, Border, Rounding, Span
 
 _BORDERS = {
@@ -24,17 +24,17 @@ _BORDERS = {
 _ROUNDINGS = {rounding.value: rounding for rounding in Rounding}
 
 
-def axis(value: Any, dims: int, name: str = "axis") -> int:
+def axis(value: Any, dims: int) -> int:
     if dims == 0:
-        raise ArgumentError(f"{name} is {value!r}, but input has no axes")
-    return integer(name, value, -dims, dims - 1) % dims
+        raise ArgumentError(f"axis is {value!r}, but input has no axes")
+    return integer("an axis", value, -dims, dims - 1) % dims
 
 
 def axes(value: Any, dims: int) -> tuple[int, ...]:
     if value is None:
         return tuple(range(dims))
     value = _plain(value)
-    chosen = [axis(one, dims, "each of axes") for one in (value if _is_many(value) else [value])]
+    chosen = [axis(one, dims) for one in (value if _is_many(value) else [value])]
     if len(set(chosen)) < len(chosen):
         raise ArgumentError(f"axes must name each axis once, not {value!r}")
     return tuple(chosen)
@@ -76,7 +76,8 @@ def cval(value: Any) -> complex:
 def integer(name: str, value: Any, least: int, most: int) -> int:
     value = _plain(value)
     if not isinstance(value, int) or not least <= value <= most:
-        raise ArgumentError(f"{name} must be an integer from {least:,} to {most:,}, not {value!r}")
+        kind = ArgumentError if isinstance(value, int) else ArgumentTypeError
+        raise kind(f"{name} must be an integer from {least:,} to {most:,}, not {value!r}")
     return int(value)
 
 
