@@ -65,6 +65,7 @@ def test_any_gaussian(filtering, is_strided):
 
 @pytest.mark.parametrize("taps", range(2, 8))
 def test_the_original_kernels_results(taps, device):
+    """box.npz holds what the original register-blocked CUDA filters gave on an H200."""
     with np.load(Path(__file__).with_name("box.npz")) as recorded:
         image, tap, expected = (recorded[key] for key in ("image", f"tap{taps}", f"output{taps}"))
     options = {"mode": "nearest", "origin": (taps - 1) // 2 - taps // 2}

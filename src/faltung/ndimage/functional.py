@@ -196,6 +196,9 @@ def gaussian_gradient_magnitude(
 ) -> Array:
     """The slope after a Gaussian blur, as `scipy.ndimage.gaussian_gradient_magnitude`.
 
+    As there, `axes` chooses the derivatives, but the blur is along every axis whose `sigma` is not
+    0. For a colour image, pass `sigma=(s, s, 0), axes=(0, 1)`.
+
     >>> ramp = 3 * torch.arange(21.0)[:, None] + 4 * torch.arange(21.0)
     >>> gaussian_gradient_magnitude(ramp, 1)[10, 10].round(decimals=2)
     tensor(5.)

@@ -94,12 +94,19 @@ def _gaussian(
 def gaussian_derivatives(
     dims: int, sigma: Any, order: int, mode: Any, axes: Any, truncate: Any, radius: Any
 ) -> Terms:
-    """A derivative along each axis. As in SciPy, an axis's mode holds for the whole of its term."""
+    """A derivative along each of `axes`, with SciPy's uneven rules.
+
+    An axis's mode holds for the whole of its term. First derivatives blur along every axis of the
+    input, and second derivatives only along `axes`.
+    """
     chosen = arguments.axes(axes, dims)
+    if order == 2 and len(chosen) < dims:
+        sigmas = dict(zip(chosen, per_axis("sigma", sigma, len(chosen)), strict=True))
+        sigma = [sigmas.get(axis, 0) for axis in range(dims)]
     terms: Terms = ()
     for axis, own_mode in zip(chosen, per_axis("mode", mode, len(chosen)), strict=True):
-        orders = [order if other == axis else 0 for other in chosen]
-        terms += gaussian(dims, sigma, orders, own_mode, truncate, radius, chosen)
+        orders = [order if other == axis else 0 for other in range(dims)]
+        terms += gaussian(dims, sigma, orders, own_mode, truncate, radius, None)
     return terms
 
 
