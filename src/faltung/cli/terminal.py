@@ -12,6 +12,8 @@ from rich.table import Column, Table
 
 from faltung.errors import ArgumentError
 
+FAILURES = (ArgumentError, OSError, MemoryError, torch.OutOfMemoryError)  # shown as one line
+
 
 class DeviceName(enum.StrEnum):
     AUTO = "auto"

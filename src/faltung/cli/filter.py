@@ -1,0 +1,115 @@
+"""`faltung filter`"""
+
+import enum
+import functools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import track
+from typer import Argument, Option
+
+from faltung.cli import terminal
+from faltung.cli.terminal import DeviceName, DeviceOption
+from faltung.errors import ArgumentError
+from faltung.pictures import effects, kernel_file
+from faltung.pictures.effects import Effect
+from faltung.pictures.picture import FORMATS, Picture
+from faltung.runtime import files
+
+_ONE = "The filter: give one"
+
+
+class Mode(enum.StrEnum):
+    REFLECT = "reflect"
+    MIRROR = "mirror"
+    NEAREST = "nearest"
+    WRAP = "wrap"
+    CONSTANT = "constant"
+
+
+def _choice(*names: str, help: str, metavar: str | None = None) -> object:
+    return Option(*names, help=help, metavar=metavar, rich_help_panel=_ONE)
+
+
+def filter(
+    source: Annotated[
+        Path, Argument(metavar="IN", help="A PNG, JPEG, PGM, TIFF or .npy file, or a folder.")
+    ],
+    target: Annotated[
+        Path, Argument(metavar="OUT", help="A file, whose ending gives its format, or a folder.")
+    ],
+    gaussian: Annotated[float | None, _choice(metavar="SIGMA", help="A Gaussian blur.")] = None,
+    box: Annotated[int | None, _choice(metavar="SIZE", help="The mean over a square.")] = None,
+    sobel: Annotated[bool, _choice("--sobel", help="The strength of edges.")] = False,
+    sharpen: Annotated[bool, _choice("--sharpen", help="Subtract the Laplacian.")] = False,
+    kernel: Annotated[
+        Path | None, _choice(metavar="FILE", help="A text matrix of weights, a row to a line.")
+    ] = None,
+    mode: Annotated[Mode, Option(help="What lies past the edges.")] = Mode.REFLECT,
+    device: DeviceOption = DeviceName.AUTO,
+) -> None:
+    """Filter an image, or a folder of them, keeping depth, colour profile and orientation."""
+    effect = _effect(gaussian, box, sobel, sharpen, kernel)
+    run = functools.partial(_filter_file, effect, mode.value, terminal.resolve(device))
+    if source.is_dir():
+        _filter_folder(run, source, target)
+    elif source.is_file():
+        target = target / source.name if target.is_dir() else target
+        print(f"{target}: {run(source, target)}")
+    else:
+        raise ArgumentError(f"there is no file or folder {source}")
+
+
+def _effect(
+    gaussian: float | None, box: int | None, sobel: bool, sharpen: bool, kernel: Path | None
+) -> Effect:
+    if sum([gaussian is not None, box is not None, sobel, sharpen, kernel is not None]) != 1:
+        raise ArgumentError("give one of --gaussian, --box, --sobel, --sharpen and --kernel")
+    if gaussian is not None:
+        return effects.gaussian(gaussian)
+    if box is not None:
+        return effects.box(box)
+    if kernel is not None:
+        return effects.kernel(kernel_file.read(kernel))
+    return effects.sobel() if sobel else effects.sharpen()
+
+
+def _filter_file(
+    effect: Effect, mode: str, device: torch.device, source: Path, target: Path
+) -> Picture:
+    from faltung.pictures import read, write  # Other commands need not load the codecs.
+
+    files.check_writable("OUT", target)
+    picture = read.read(source)
+    write.check(target, picture)
+    picture = effects.apply(effect, picture, mode, device)
+    write.write(target, picture)
+    return picture
+
+
+def _filter_folder(run: Callable[[Path, Path], Picture], source: Path, target: Path) -> None:
+    """A bad file gets its line, and does not stop the others."""
+    entries = sorted(path for path in source.iterdir() if not path.name.startswith("."))
+    images = [path for path in entries if path.suffix.lower() in FORMATS and path.is_file()]
+    if not images:
+        raise ArgumentError(f"{source} holds no file that ends in {', '.join(FORMATS)}")
+    if target.exists() and (not target.is_dir() or target.samefile(source)):
+        raise ArgumentError(f"IN is a folder, so OUT must be another folder, not {target}")
+    target.mkdir(parents=True, exist_ok=True)
+    failures = 0
+    for path in track(images, "Filtering", console=Console(stderr=True, soft_wrap=True)):
+        try:
+            run(path, target / path.name)
+        except terminal.FAILURES as error:
+            failures += 1
+            print(f"faltung: {error}", file=sys.stderr)
+    others = len(entries) - len(images)
+    summary = f"{target}: {len(images) - failures} of {len(images)} images filtered"
+    print(summary + f"; other files and folders left out: {others}" * bool(others))
+    if failures:
+        raise typer.Exit(1)

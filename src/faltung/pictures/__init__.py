@@ -1,0 +1,1 @@
+"""Image files, and what `faltung filter` does to them. Nothing here is public."""

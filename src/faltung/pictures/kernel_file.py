@@ -1,0 +1,82 @@
+"""A matrix of weights, as people type one or a spreadsheet saves it."""
+
+import csv
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+
+from faltung.errors import ArgumentError
+from faltung.pictures.picture import Pixels
+
+MOST_BYTES = 2**20
+_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+_WEIGHT = re.compile(rf"({_NUMBER})(?:/({_NUMBER}))?")
+_LONGEST_WEIGHT = 100  # characters
+
+
+def read(path: Path) -> Pixels:
+    lines = _lines(path)
+    text = "".join(lines.values())
+    if len(lines) == 1 and ";" in text and "," in text:
+        raise ArgumentError(
+            f"{path}: with commas and semicolons on its only line, it could be one row or several; "
+            "give each row a line, and write decimals with a point"
+        )
+    # Commas come last, since beside semicolons or tabs they are decimal commas.
+    separator = next((mark for mark in ";\t," if mark in text), " ")
+    rows = {number: _cells(line, separator) for number, line in lines.items()}
+    rows = {number: cells for number, cells in rows.items() if cells}
+    if not rows:
+        raise ArgumentError(f"{path} holds no weights")
+    first, width = next((number, len(cells)) for number, cells in rows.items())
+    weights = [[_weight(path, number, cell) for cell in cells] for number, cells in rows.items()]
+    for number, cells in rows.items():
+        if len(cells) != width:
+            raise ArgumentError(
+                f"{path} is ragged: line {number} has {len(cells)} weights, "
+                f"but line {first} has {width}"
+            )
+    return np.array(weights)
+
+
+def _lines(path: Path) -> dict[int, str]:
+    """Those that hold more than a comment, by their numbers."""
+    with path.open("rb") as file:
+        content = file.read(MOST_BYTES + 1)
+    if len(content) > MOST_BYTES:
+        raise ArgumentError(
+            f"{path} is larger than the {MOST_BYTES:,} bytes that a kernel may have"
+        )
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ArgumentError(f"{path} is not UTF-8 text; save it as that") from error
+    lines = (line.partition("#")[0].strip() for line in text.splitlines())
+    return {number: line for number, line in enumerate(lines, start=1) if line}
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    """Without the empty ones that a spreadsheet leaves around a table."""
+    if separator.isspace():
+        return [cell.strip('",') for cell in line.split()]
+    csv.field_size_limit(max(csv.field_size_limit(), MOST_BYTES))
+    cells = [
+        cell.strip()
+        for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    ]
+    filled = [place for place, cell in enumerate(cells) if cell]
+    return cells[filled[0] : filled[-1] + 1] if filled else []
+
+
+def _weight(path: Path, line: int, cell: str) -> float:
+    plain = cell.replace(",", ".").replace("\N{MINUS SIGN}", "-")
+    if len(cell) <= _LONGEST_WEIGHT and (match := _WEIGHT.fullmatch(plain)):
+        above, below = map(float, match.groups("1"))
+        if below and math.isfinite(above / below):
+            return above / below
+    raise ArgumentError(
+        f"{path}, line {line}: {cell[:_LONGEST_WEIGHT]!r} is not a weight such as -2, 0.25 or 1/9; "
+        "give each row a line, and use one kind of separator"
+    )

@@ -1,0 +1,86 @@
+"""An image file's content, whatever its format."""
+
+import enum
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from faltung.errors import ArgumentError
+
+Pixels = np.ndarray[Any, Any]
+
+
+class Format(enum.Enum):
+    PNG = (".png",)
+    JPEG = (".jpg", ".jpeg")
+    PGM = (".pgm",)
+    TIFF = (".tif", ".tiff")
+    NPY = (".npy",)
+
+    @classmethod
+    def of(cls, path: Path) -> "Format":
+        if path.suffix.lower() not in FORMATS:
+            raise ArgumentError(f"{path}: the name must end in one of {', '.join(FORMATS)}")
+        return FORMATS[path.suffix.lower()]
+
+
+FORMATS = {suffix: format for format in Format for suffix in format.value}
+
+
+class Colours(enum.IntEnum):
+    """The value is the number of channels."""
+
+    GREY = 1
+    RGB = 3
+    CMYK = 4
+
+
+class Picture(NamedTuple):
+    pixels: Pixels  # upright; the last axis holds the channels, even if there is only one
+    colours: Colours
+    has_alpha: bool = False  # as the last channel; the colours are not multiplied by it
+    dims: int = 2  # the axes to filter, ahead of the channels; any earlier ones count pages
+    profile: bytes | None = None  # ICC
+    dpi: tuple[float, float] | None = None
+    exif: bytes | None = None
+
+    @property
+    def channels(self) -> int:
+        return self.pixels.shape[-1]
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return tuple(range(self.pixels.ndim - 1))[-self.dims :]
+
+    @property
+    def array(self) -> Pixels:
+        """The pixels as image libraries hold them, where plain grey has no axis of channels."""
+        return self.pixels[..., 0] if self.channels == 1 else self.pixels
+
+    def __str__(self) -> str:
+        colours = "grey" if self.colours == Colours.GREY else self.colours.name
+        if self.channels > self.colours + self.has_alpha:
+            colours = f"in {self.channels} channels"
+        sizes = "x".join(map(str, self.pixels.shape[:-1]))
+        return f"{sizes} {self.pixels.dtype.name} {colours}{' with alpha' * self.has_alpha}"
+
+
+def full_scale(dtype: np.dtype[Any]) -> int:
+    """The value that stands for white, or for opaque."""
+    return 1 if dtype.kind == "f" else np.iinfo(dtype).max
+
+
+def rounded(values: Pixels, dtype: np.dtype[Any]) -> Pixels:
+    """Floats as `dtype`. Integers are the nearest that it holds."""
+    if dtype.kind != "f":
+        limits = np.iinfo(dtype)
+        # The float just above a wide type's maximum would wrap around.
+        highest = np.nextafter(values.dtype.type(limits.max + 1), 0)
+        values = np.rint(values).clip(limits.min, highest)
+    return values.astype(dtype)
+
+
+def without_coverage(colours: Pixels, coverage: Pixels) -> Pixels:
+    """Undoes the multiplication by alpha. What is wholly transparent becomes black."""
+    return colours / np.where(coverage > 0, coverage, np.inf)
