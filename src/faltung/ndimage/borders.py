@@ -37,7 +37,7 @@ def fold(padded: Tensor, span: Span) -> Tensor:
     if border == Border.CONSTANT:
         return image
     # A stretch of this length shows no element twice, so the order of the sums is fixed.
-    stretch = max(size - (border == Border.MIRROR), 1)
+    stretch = max(size - int(border == Border.MIRROR), 1)
     for start, stop in ((-anchor, 0), (size, padded.shape[axis] - anchor)):
         while start < stop:
             end = stop if border == Border.NEAREST else min((start // stretch + 1) * stretch, stop)

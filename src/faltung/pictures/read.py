@@ -12,7 +12,7 @@ from typing import Any
 import imagecodecs
 import numpy as np
 import tifffile
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 from tifffile import EXTRASAMPLE, PHOTOMETRIC, RESUNIT
 
 from faltung.errors import ArgumentError
@@ -62,7 +62,7 @@ def _naming_the_cause(path: Path) -> Iterator[None]:
         raise ArgumentError(f"{path}: {error}") from error
     except (PermissionError, MemoryError):
         raise
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise ArgumentError(f"{path} is truncated, or is no PNG, JPEG or PGM image") from error
     except Exception as error:
         raise ArgumentError(f"{path} is truncated or damaged: {error}") from error
