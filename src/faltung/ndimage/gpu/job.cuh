@@ -1,7 +1,7 @@
 // What the filter kernel is given. ndimage/stencil.py defines the terms. filter.py declares:
 //
 //   Source, Target, Real          the arrays' types, and that of the sums
-//   Planes, Rows, Cols            taps; tile: a thread's targets; patch: taps unrolled at once
+//   Planes, Rows, Cols            taps, tile, patch and reach, as `Extent` in tiles.py
 //   kChannels                     elements in a pixel; columns count elements
 //   kThreadRows, kThreadCols      the threads of a block
 //   kResidentBlocks               how many must fit on a multiprocessor, which limits registers
@@ -44,16 +44,15 @@ constexpr int kThreads = kThreadRows * kThreadCols;
 constexpr int kBlockRows = kThreadRows * Rows::tile;
 constexpr int kBlockCols = kThreadCols * Cols::tile;
 
-// A tile reads this much of the source for one patch of taps, in whole packs of its own width.
-constexpr int kTilePlanes = Planes::tile + Planes::patch - 1;
-constexpr int kTileRows = Rows::tile + Rows::patch - 1;
+// A tile reads this much of a line for one patch of taps, in whole packs of its own width.
 constexpr int kTileCols =
     (kSkew + (Cols::patch - 1) * kChannels + 2 * Cols::tile - 1) / Cols::tile * Cols::tile;
 
-// And a block reads this much.
-constexpr int kWindowRows = kBlockRows - Rows::tile + kTileRows;
+// A block's window serves several patches: all those within its reach.
+constexpr int kWindowPlanes = Planes::tile + Planes::reach - 1;
+constexpr int kWindowRows = kBlockRows + Rows::reach - 1;
 constexpr int kWindowCols = kBlockCols - Cols::tile + kTileCols;
-constexpr int kWindowLines = kTilePlanes * kWindowRows;
+constexpr int kWindowLines = kWindowPlanes * kWindowRows;
 
 using Sums = Real[Planes::tile][Rows::tile][Cols::tile];
 

@@ -4,16 +4,19 @@ import enum
 import math
 from typing import NamedTuple
 
+import torch
+
 from faltung.ndimage.stencil import Stencil
 from faltung.runtime.layout import WIDEST_ACCESS, Operand
-from faltung.runtime.sizes import even_patch, round_up
+from faltung.runtime.sizes import ceil_div, even_patch, round_up
 
 THREADS = 128
 _SHARED_BYTES = 48 * 1024
-_MOST_UNROLLED = 4096  # multiply-adds; twice as many compile for over 3 s
+_MOST_UNROLLED = 2048
 _MOST_PATCH = 36  # taps along an axis
+_MOST_REACH = 72
 WIDEST_PATCH = 48  # elements that a patch's columns reach; a line of them sits in registers
-_MOST_DIRECT_TAPS = 49
+_DIRECT_TAPS = range(26, 50)
 
 
 class Loads(enum.Enum):
@@ -28,6 +31,7 @@ class Extent(NamedTuple):
     taps: int
     tile: int  # targets of one thread
     patch: int  # taps that are unrolled at once
+    reach: int  # taps that one window serves: a whole number of patches
 
 
 class Tiling(NamedTuple):
@@ -36,7 +40,7 @@ class Tiling(NamedTuple):
     cols: Extent
     thread_cols: int
     loads: Loads
-    resident_blocks: int = 4
+    resident_blocks: int
 
     @property
     def thread_rows(self) -> int:
@@ -52,59 +56,77 @@ class Tiling(NamedTuple):
 
 
 def choose(stencil: Stencil) -> Tiling:
-    grid = stencil.grid
-    cols = WIDEST_ACCESS // stencil.arithmetic.real.itemsize
+    grid, real = stencil.grid, stencil.arithmetic.real
+    cols = WIDEST_ACCESS // real.itemsize
     taps = grid.planes.taps * grid.rows.taps * grid.cols.taps
-    can_be_direct = (
-        stencil.source.dtype == stencil.arithmetic.real and source_pack(stencil, cols) == cols
-    )
-    loads = Loads.READ_ONLY if can_be_direct and taps <= _MOST_DIRECT_TAPS else Loads.STAGED
+    is_dense = min(grid.rows.taps, grid.cols.taps) > 1 and not stencil.is_separable
+    can_be_direct = stencil.source.dtype == real and source_pack(stencil, cols) == cols
+    is_direct = can_be_direct and is_dense and taps in _DIRECT_TAPS
+    loads = Loads.READ_ONLY if is_direct else Loads.STAGED
     if grid.rows.length == grid.rows.taps == grid.planes.taps == 1:
         return fitted(stencil, (1, 1, cols), THREADS, loads)
     if grid.planes.taps > 1:
-        return fitted(stencil, (4, 2, cols), 16, loads)
+        return fitted(stencil, (8, 1, cols), 8, loads)
     if grid.line <= 16 * cols:
         return fitted(stencil, (1, 4, cols), 8, loads)
-    return fitted(stencil, (1, 4 if taps <= 25 else 8, cols), 32, loads)
+    return fitted(stencil, (1, 8, cols), 32, loads)
 
 
 def fitted(stencil: Stencil, tile: tuple[int, int, int], thread_cols: int, loads: Loads) -> Tiling:
-    """The largest patch that compiles quickly, and whose window fits in shared memory."""
+    """The largest patch that fits the instruction cache, and window that fits shared memory."""
     grid, (planes, rows, cols) = stencil.grid, tile
     widest = min(WIDEST_PATCH // grid.channels + 1, _MOST_PATCH)
-    if grid.rows.taps > 1 and not stencil.is_separable:
-        widest = min(widest, 16)
     if grid.cols.taps > widest:
         widest -= widest % cols  # Each patch must start as well aligned as the first.
-    across = Extent(grid.cols.taps, cols, even_patch(grid.cols.taps, widest, cols))
-    budget = max(_MOST_UNROLLED // (math.prod(tile) * across.patch), 1)
-    highest = grid.rows.taps if stencil.is_separable else min(budget, _MOST_PATCH)
-    down = Extent(grid.rows.taps, rows, even_patch(grid.rows.taps, highest))
-    deep = Extent(grid.planes.taps, planes, even_patch(grid.planes.taps, budget // down.patch or 1))
-    tiling = Tiling(deep, down, across, thread_cols, loads)
+    width = even_patch(grid.cols.taps, widest, cols)
+    budget = max(_MOST_UNROLLED // (math.prod(tile) * width), 1)
+    down = _extent(grid.rows.taps, rows, grid.rows.taps if stencil.is_separable else budget)
+    deep = _extent(grid.planes.taps, planes, max(budget // down.patch, 1))
+    across = Extent(grid.cols.taps, cols, width, width)
+    tiling = Tiling(deep, down, across, thread_cols, loads, _resident_blocks(stencil, tile))
     while _shared_bytes(stencil, tiling) > _SHARED_BYTES:
         tiling = _shrunk(tiling, stencil.is_separable)
     return tiling
 
 
+def _resident_blocks(stencil: Stencil, tile: tuple[int, int, int]) -> int:
+    """Eight leave a thread 64 registers: enough for 32 sums and a short line, but for no taps."""
+    grid = stencil.grid
+    is_light = (
+        stencil.taps is not None
+        and grid.planes.taps == 1
+        and math.prod(tile) <= 32
+        and stencil.source.dtype == stencil.arithmetic.real == torch.float32
+        and max(grid.rows.taps, grid.cols.taps * grid.channels)
+        <= (9 if stencil.is_separable else 7)
+    )
+    return 8 if is_light else 4
+
+
+def _extent(taps: int, tile: int, most_patch: int, most_reach: int = _MOST_REACH) -> Extent:
+    patch = even_patch(taps, min(most_patch, most_reach, _MOST_PATCH))
+    return Extent(taps, tile, patch, patch * even_patch(ceil_div(taps, patch), most_reach // patch))
+
+
 def _shrunk(tiling: Tiling, is_separable: bool) -> Tiling:
+    def shorter(extent: Extent) -> Extent:
+        return _extent(extent.taps, extent.tile, extent.patch, extent.reach - 1)
+
     planes, rows = tiling.planes, tiling.rows
-    if planes.patch > planes.tile:
-        return tiling._replace(
-            planes=planes._replace(patch=even_patch(planes.taps, planes.patch - 1))
-        )
+    if planes.reach > planes.tile:
+        return tiling._replace(planes=shorter(planes))
     if planes.tile > 1:
         return tiling._replace(planes=planes._replace(tile=planes.tile // 2))
-    if rows.tile > 1:
+    if rows.tile > 1 and (is_separable or rows.reach <= tiling.block[1]):
         return tiling._replace(rows=rows._replace(tile=rows.tile // 2))
     assert not is_separable
-    return tiling._replace(rows=rows._replace(patch=even_patch(rows.taps, rows.patch - 1)))
+    return tiling._replace(rows=shorter(rows))
 
 
 def _shared_bytes(stencil: Stencil, tiling: Tiling) -> int:
     """The size of `Window` in window.cuh."""
     planes, rows, cols = tiling.block
-    lines = (planes + tiling.planes.patch - 1) * (rows + tiling.rows.patch - 1)
+    lines = (planes + tiling.planes.reach - 1) * (rows + tiling.rows.reach - 1)
     pack = tiling.cols.tile
     halo = skew(stencil, pack) + (tiling.cols.patch - 1) * stencil.grid.channels
     return lines * (round_up(cols + halo, pack) * stencil.arithmetic.real.itemsize + 8) + 16
