@@ -1,4 +1,7 @@
-"""The rule that gives filter.cu its tile. `faltung bench filter --sweep` is the evidence for it."""
+"""The rule that gives filter.cu its tile. `faltung bench filter --sweep` is the evidence for it.
+
+Times in comments are for float32 on an H200: 8192² images, where a copy takes 129 µs, and 400³.
+"""
 
 import enum
 import math
@@ -12,10 +15,14 @@ from faltung.runtime.sizes import ceil_div, even_patch, round_up
 
 THREADS = 128
 _SHARED_BYTES = 48 * 1024
-_MOST_UNROLLED = 2048
+# Multiply-adds, which at 16 bytes each fill the instruction cache. 15x15 takes 639 µs with 1,440
+# of them and 817 with 3,360; 31x31 takes 2,588 with 992 and 3,409 with 2,976.
+_MOST_UNROLLED = 2000
 _MOST_PATCH = 36  # taps along an axis
 _MOST_REACH = 72
 WIDEST_PATCH = 48  # elements that a patch's columns reach; a line of them sits in registers
+# Here the instructions that stage a window count: 7x7 takes 174 µs without and 184 with them, and
+# 3x3x3 215 and 249. 5x5 takes 153 and 141, and smaller filters are as fast as a copy either way.
 _DIRECT_TAPS = range(26, 50)
 
 
@@ -32,6 +39,10 @@ class Extent(NamedTuple):
     tile: int  # targets of one thread
     patch: int  # taps that are unrolled at once
     reach: int  # taps that one window serves: a whole number of patches
+
+    @property
+    def unrolled(self) -> int:
+        return self.patch + self.taps % self.patch
 
 
 class Tiling(NamedTuple):
@@ -66,7 +77,9 @@ def choose(stencil: Stencil) -> Tiling:
     if grid.rows.length == grid.rows.taps == grid.planes.taps == 1:
         return fitted(stencil, (1, 1, cols), THREADS, loads)
     if grid.planes.taps > 1:
-        return fitted(stencil, (8, 1, cols), 8, loads)
+        planes = 8 if 8 * cols * taps <= _MOST_UNROLLED else 4
+        # Narrow blocks waste less at a volume's short edges: 3x3x3 takes 215 µs, against 244.
+        return fitted(stencil, (planes, 1, cols), 8, loads)
     if grid.line <= 16 * cols:
         return fitted(stencil, (1, 4, cols), 8, loads)
     return fitted(stencil, (1, 8, cols), 32, loads)
@@ -79,10 +92,10 @@ def fitted(stencil: Stencil, tile: tuple[int, int, int], thread_cols: int, loads
     if grid.cols.taps > widest:
         widest -= widest % cols  # Each patch must start as well aligned as the first.
     width = even_patch(grid.cols.taps, widest, cols)
-    budget = max(_MOST_UNROLLED // (math.prod(tile) * width), 1)
-    down = _extent(grid.rows.taps, rows, grid.rows.taps if stencil.is_separable else budget)
-    deep = _extent(grid.planes.taps, planes, max(budget // down.patch, 1))
     across = Extent(grid.cols.taps, cols, width, width)
+    budget = max(_MOST_UNROLLED // (math.prod(tile) * across.unrolled), 1)
+    down = _extent(grid.rows.taps, rows, grid.rows.taps if stencil.is_separable else budget)
+    deep = _extent(grid.planes.taps, planes, max(budget // down.unrolled, 1))
     tiling = Tiling(deep, down, across, thread_cols, loads, _resident_blocks(stencil, tile))
     while _shared_bytes(stencil, tiling) > _SHARED_BYTES:
         tiling = _shrunk(tiling, stencil.is_separable)
@@ -90,7 +103,10 @@ def fitted(stencil: Stencil, tile: tuple[int, int, int], thread_cols: int, loads
 
 
 def _resident_blocks(stencil: Stencil, tile: tuple[int, int, int]) -> int:
-    """Eight leave a thread 64 registers: enough for 32 sums and a short line, but for no taps."""
+    """Eight leave a thread 64 registers: enough for 32 sums and a short line, but for no taps.
+
+    7x7 takes 174 µs with eight and 199 with four, and a Gaussian of 9 taps 149 and 167.
+    """
     grid = stencil.grid
     is_light = (
         stencil.taps is not None
@@ -103,14 +119,17 @@ def _resident_blocks(stencil: Stencil, tile: tuple[int, int, int]) -> int:
     return 8 if is_light else 4
 
 
-def _extent(taps: int, tile: int, most_patch: int, most_reach: int = _MOST_REACH) -> Extent:
-    patch = even_patch(taps, min(most_patch, most_reach, _MOST_PATCH))
+def _extent(taps: int, tile: int, most_unrolled: int, most_reach: int = _MOST_REACH) -> Extent:
+    """The fewest patches. A shorter last one has code of its own, which counts as unrolled."""
+    patches = range(1, min(taps, most_reach, _MOST_PATCH) + 1)
+    fitting = [patch for patch in patches if patch + taps % patch <= most_unrolled]
+    patch = min(fitting, key=lambda patch: (ceil_div(taps, patch), patch + taps % patch))
     return Extent(taps, tile, patch, patch * even_patch(ceil_div(taps, patch), most_reach // patch))
 
 
 def _shrunk(tiling: Tiling, is_separable: bool) -> Tiling:
     def shorter(extent: Extent) -> Extent:
-        return _extent(extent.taps, extent.tile, extent.patch, extent.reach - 1)
+        return _extent(extent.taps, extent.tile, extent.unrolled, extent.reach - 1)
 
     planes, rows = tiling.planes, tiling.rows
     if planes.reach > planes.tile:
