@@ -1,5 +1,6 @@
 import contextlib
 import os
+import sys
 
 import emulator
 import hypothesis
@@ -8,6 +9,7 @@ import torch
 from helpers import BACKENDS
 
 import faltung
+from faltung import cli
 from faltung.runtime import memory
 
 hypothesis.settings.register_profile(
@@ -74,3 +76,16 @@ gpu_kernels = _backend_fixture("emulated", "cuda")
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Runs `faltung` with the words of a line and more arguments. Gives the status and output."""
+
+    def command(line, *more):
+        monkeypatch.setattr(sys, "argv", ["faltung", *line.split(), *map(str, more)])
+        with pytest.raises(SystemExit) as exit:
+            cli.main()
+        return exit.value.code, "".join(capsys.readouterr())
+
+    return command

@@ -5,23 +5,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import skimage.data
 import torch
+from filters import assert_close, define_gaussian
+from PIL import Image
 
 import faltung
-from faltung import cli
 from faltung.bench.results import Row
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def command(line, *more):
-        monkeypatch.setattr(sys, "argv", ["faltung", *line.split(), *map(str, more)])
-        with pytest.raises(SystemExit) as exit:
-            cli.main()
-        return exit.value.code, capsys.readouterr().out
-
-    return command
 
 
 def test_importing_loads_no_back_end():
@@ -85,6 +77,31 @@ def test_a_wrong_result_has_no_time(run, monkeypatch, tmp_path):
     assert {row["time"] for row in json.loads((tmp_path / "f").read_text())["rows"]} == {None}
 
 
+def test_bench_of_filters(run, device, tmp_path):
+    if device == "cuda":
+        pytest.importorskip("cupy")
+    line = f"bench filter --device {device} --quick --case *3x3 --case *gaussian-2 --json"
+    assert run(line, tmp_path / "f")[0] == 0
+    rows = [Row(**row) for row in json.loads((tmp_path / "f").read_text())["rows"]]
+    assert {row.peer for row in rows} == ({"CuPy"} if device == "cuda" else {"OpenCV", "SciPy"})
+    assert all(row.time > 0 and row.floor_time > 0 for row in rows)
+
+
+def test_the_sweep_starts_at_one_output(run, device):
+    code, output = run(f"bench filter --device {device} --quick --sweep --shape 96x512 --filter 2")
+    assert code == 0
+    assert " 1x1 " in output
+    assert ("read-only loads" in output) == ("plain loads" in output) == (device == "cuda")
+
+
+def test_a_wrong_filter_has_no_time(run, monkeypatch):
+    real = faltung.ndimage.correlate
+    monkeypatch.setattr(faltung.ndimage, "correlate", lambda *a, **k: real(*a, **k) * 1.001)
+    code, output = run("bench filter --device cpu --quick --shape 40x48")
+    assert code == 1
+    assert "wrong" in output
+
+
 def test_torch_is_credited_with_no_speed_up(run, monkeypatch):
     monkeypatch.setenv("FALTUNG_DISABLE", "1")
     _, output = run("bench --device cpu --quick --shape 2x16x40x48")
@@ -100,6 +117,10 @@ def test_torch_is_credited_with_no_speed_up(run, monkeypatch):
         ("bench --shape 2x4x8x8 --filter 1000000", "needs about"),
         ("bench --filter 3", "needs --shape"),
         ("bench models --shape 2x4x8", "goes with depthwise"),
+        ("bench --sweep", "--sweep goes with filter"),
+        ("bench filter --shape 4x4x4x4", "the two or three sizes of an image"),
+        ("bench filter --sweep --filter 99", "--filter 99 makes more than"),
+        ("demo --picture cat.gif", "cat.gif: the name must end in one of .png"),
         ("bench --case resnet", "--case 'resnet' matches none of "),
         ("bench --json no/such/folder.json", "--json must name a file in a folder that exists"),
     ],
@@ -111,13 +132,17 @@ def test_bad_input_gets_one_line(run, line, message):
     assert output == ""
 
 
-def test_demo(run, device):
-    code, output = run(f"demo --device {device}")
+def test_demo(run, device, tmp_path):
+    code, output = run(f"demo --device {device} --picture", tmp_path / "cat.png")
     assert code == 0
     lines = {line.split()[0]: line.split() for line in output.splitlines() if line.strip()}
     assert lines["replk1.large"][1:3] == ["31x31", "depthwise"]
     assert lines["stem"][1:3] == ["4x4", "torch"]
     assert float(lines["whole"][-1]) < 1e-4
+    assert all(float(lines[name][-1]) < 1e-3 for name in ("Gaussian", "motion", "edges"))
+    sheet, before = np.asarray(Image.open(tmp_path / "cat.png")), skimage.data.chelsea()
+    assert np.array_equal(sheet[:300, :451], before)
+    assert_close(sheet[:300, 451:].copy(), define_gaussian(before.copy(), (4, 4, 0)))
 
 
 def test_the_readmes_example_runs(capsys):

@@ -16,7 +16,6 @@ from faltung.ndimage import precision
 from faltung.runtime import arrays
 
 BYTES_PER_ELEMENT = 48  # that a measurement needs: the arrays of both sides, and their difference
-MODE = "nearest"
 _ERROR_LIMITS = {float32: 4e-6, float64: 1e-12}  # both sides' errors together
 _QUICK_SHARE = 8  # of the first axis
 
@@ -30,6 +29,7 @@ class Case(NamedTuple):
     sigma: float = 0
     dtype: torch.dtype = float32
     is_colour: bool = False
+    mode: str = "nearest"
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -47,17 +47,22 @@ class Case(NamedTuple):
         return weights / weights.sum()
 
 
+def _in_both_modes(case: Case) -> tuple[Case, Case]:
+    """CuPy's Gaussians take two to three times as long in the default mode as in "nearest"."""
+    return case._replace(mode="reflect"), case._replace(name=f"{case.name}-nearest")
+
+
 _SQUARE, _CUBE, _4K, _1080P = (8192, 8192), (400, 400, 400), (2160, 3840, 3), (1080, 1920)
 _GPU_CASES = (
     *(Case(f"{taps}x{taps}", _SQUARE, taps) for taps in (2, 3, 4, 5, 7, 9, 15, 31)),
-    *(Case(f"gaussian-{sigma}", _SQUARE, sigma=sigma) for sigma in (1, 2, 4)),
-    Case("volume-3x3x3", _CUBE, 3),
-    Case("volume-5x5x5", _CUBE, 5),
-    Case("volume-gaussian-2", _CUBE, sigma=2),
+    *(case for s in (1, 2, 4) for case in _in_both_modes(Case(f"gaussian-{s}", _SQUARE, sigma=s))),
+    *_in_both_modes(Case("volume-3x3x3", _CUBE, 3)),
+    *_in_both_modes(Case("volume-5x5x5", _CUBE, 5)),
+    *_in_both_modes(Case("volume-gaussian-2", _CUBE, sigma=2)),
     *(Case(f"odd-{taps}x{taps}", (8191, 8193), taps) for taps in (3, 7, 15)),
     Case("odd-gaussian-1", (8191, 8193), sigma=1),
     Case("odd-volume-3x3x3", (399, 401, 403), 3),
-    Case("colour-gaussian-2", _4K, sigma=2, dtype=uint8, is_colour=True),
+    *_in_both_modes(Case("colour-gaussian-2", _4K, sigma=2, dtype=uint8, is_colour=True)),
     Case("colour-3x3", _4K, 3, dtype=uint8, is_colour=True),
     Case("uint16-5x5", _SQUARE, 5, dtype=uint16),
     Case("float64-5x5", _SQUARE, 5, dtype=float64),
@@ -111,7 +116,7 @@ def _measure(case: Case, settings: Settings) -> list[Row]:
     expected = peer_call()
     checks = [_compare(case, call(), expected) for call in calls]
     *times, peer_time, floor = timing.queued_times([*calls, peer_call, copy], settings)
-    labels = (case.name, str(case), dtype_name(case.dtype), "colour" if case.is_colour else "grey")
+    labels = (case.name, str(case), dtype_name(case.dtype), case.mode)
     return [
         Row(*labels, step, "filter", time if is_right else None, peer_time, floor, error, peer=peer)
         for step, time, (error, is_right) in zip(steps, times, checks, strict=True)
@@ -121,9 +126,9 @@ def _measure(case: Case, settings: Settings) -> list[Row]:
 def _call(filters: Any, case: Case, image: Any, weights: Any) -> Call:
     if case.taps:
         weights = weights[..., None] if case.is_colour else weights
-        return functools.partial(filters.correlate, image, weights, mode=MODE)
+        return functools.partial(filters.correlate, image, weights, mode=case.mode)
     sigmas = [case.sigma for _ in case.axes] + [0] * case.is_colour
-    return functools.partial(filters.gaussian_filter, image, sigmas, mode=MODE)
+    return functools.partial(filters.gaussian_filter, image, sigmas, mode=case.mode)
 
 
 def _cupy() -> tuple[Any, Any]:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from faltung import ndimage
-from faltung.bench import filters, timing
+from faltung.bench import timing
 from faltung.bench.filters import Case
 from faltung.bench.results import Row, Settings, Task
 from faltung.conv import reference
@@ -33,9 +33,9 @@ def task(case: Case, settings: Settings) -> Task:
 def _measure(case: Case, settings: Settings) -> list[Row]:
     image, weights = case.image(settings.device), case.weights()
     target = torch.empty_like(image)
-    expected = ndimage.correlate(image.double(), weights, mode=filters.MODE)
+    expected = ndimage.correlate(image.double(), weights, mode=case.mode)
 
-    spans = tuple(arguments.span(axis, case.taps, 0, filters.MODE) for axis in case.axes)
+    spans = tuple(arguments.span(axis, case.taps, 0, case.mode) for axis in case.axes)
     operands = (Operand.at(image), Operand.at(target))
     grid = arrange(spans, *operands, case.axes)
     assert grid is not None

@@ -10,7 +10,7 @@ import numpy as np
 from faltung.errors import ArgumentError
 from faltung.pictures.picture import Pixels
 
-MOST_BYTES = 2**20
+MOST_BYTES = 2**17  # as much as the csv module takes for a cell
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _WEIGHT = re.compile(rf"({_NUMBER})(?:/({_NUMBER}))?")
 _LONGEST_WEIGHT = 100  # characters
@@ -18,27 +18,25 @@ _LONGEST_WEIGHT = 100  # characters
 
 def read(path: Path) -> Pixels:
     lines = _lines(path)
-    text = "".join(lines.values())
-    if len(lines) == 1 and ";" in text and "," in text:
-        raise ArgumentError(
-            f"{path}: with commas and semicolons on its only line, it could be one row or several; "
-            "give each row a line, and write decimals with a point"
-        )
+    text = "".join(line.lstrip() for line in lines.values())
     # Commas come last, since beside semicolons or tabs they are decimal commas.
     separator = next((mark for mark in ";\t," if mark in text), " ")
-    rows = {number: _cells(line, separator) for number, line in lines.items()}
-    rows = {number: cells for number, cells in rows.items() if cells}
+    rows = _trimmed({number: _cells(line, separator) for number, line in lines.items()})
     if not rows:
         raise ArgumentError(f"{path} holds no weights")
     first, width = next((number, len(cells)) for number, cells in rows.items())
-    weights = [[_weight(path, number, cell) for cell in cells] for number, cells in rows.items()]
+    if separator == ";" and "," in text and 1 in (len(rows), width):
+        raise ArgumentError(
+            f"{path}: its commas could separate weights or mark decimals; "
+            "give each row a line, and write decimals with a point"
+        )
     for number, cells in rows.items():
         if len(cells) != width:
             raise ArgumentError(
                 f"{path} is ragged: line {number} has {len(cells)} weights, "
                 f"but line {first} has {width}"
             )
-    return np.array(weights)
+    return np.array([[_weight(path, number, c) for c in cells] for number, cells in rows.items()])
 
 
 def _lines(path: Path) -> dict[int, str]:
@@ -53,21 +51,22 @@ def _lines(path: Path) -> dict[int, str]:
         text = content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise ArgumentError(f"{path} is not UTF-8 text; save it as that") from error
-    lines = (line.partition("#")[0].strip() for line in text.splitlines())
+    lines = (line.partition("#")[0].rstrip() for line in text.splitlines())
     return {number: line for number, line in enumerate(lines, start=1) if line}
 
 
 def _cells(line: str, separator: str) -> list[str]:
-    """Without the empty ones that a spreadsheet leaves around a table."""
-    if separator.isspace():
-        return [cell.strip('",') for cell in line.split()]
-    csv.field_size_limit(max(csv.field_size_limit(), MOST_BYTES))
-    cells = [
-        cell.strip()
-        for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-    ]
-    filled = [place for place, cell in enumerate(cells) if cell]
-    return cells[filled[0] : filled[-1] + 1] if filled else []
+    cells = line.split()
+    if separator != " ":
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    return [cell.strip() for cell in cells]
+
+
+def _trimmed(rows: dict[int, list[str]]) -> dict[int, list[str]]:
+    """Without the empty rows and columns that a spreadsheet leaves around a table."""
+    filled = {n: [place for place, cell in enumerate(cells) if cell] for n, cells in rows.items()}
+    left = min((places[0] for places in filled.values() if places), default=0)
+    return {n: rows[n][left : places[-1] + 1] for n, places in filled.items() if places}
 
 
 def _weight(path: Path, line: int, cell: str) -> float:
