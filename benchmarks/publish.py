@@ -18,7 +18,10 @@ SECTIONS = {
     "depthwise-h200": "Depthwise layers on a GPU",
     "depthwise-cpu": "Depthwise layers on a CPU",
     "models-h200": "Training steps on a GPU",
+    "filter-h200": "Filters on a GPU",
+    "filter-cpu": "Filters on a CPU",
 }
+SWEEPS = {f"sweep-{taps}-h200": taps for taps in (3, 7, 15)}
 HEAD = """# Results
 
 `make docs` writes this page from `benchmarks/results`. [Benchmarks](benchmarks.md) has the method.
@@ -52,11 +55,44 @@ def layer_lines(rows: list[Row]) -> Iterator[list[str]]:
             yield [best.case, best.shape, best.dtype, *times(best), *ratios]
 
 
+def filter_lines(rows: list[Row]) -> Iterator[list[str]]:
+    by_pointer = {row.case: times(row)[0] for row in rows if row.step == "device weights"}
+    for row in rows:
+        if row.step == "host weights":
+            time, peer_time = times(row)
+            over_copy = f"{row.time / row.floor_time:.2f}x" if row.time and row.floor_time else ""
+            line = [row.case, row.shape, row.dtype, row.layout, time, f"{row.peer} {peer_time}"]
+            last = [by_pointer.get(row.case, "")] if by_pointer else []
+            yield [*line, speedup(row), over_copy, *last]
+
+
+def sweep_section() -> Iterator[str]:
+    machines, sweeps = zip(*map(load, SWEEPS), strict=True)
+    yield "## Register tiles on a GPU\n"
+    yield (
+        f"`faltung bench filter --sweep --filter N`: {machines[0]['device']}, 8192x8192 float32. "
+        "Each cell has µs with plain, read-only and staged loads.\n"
+    )
+    cells: dict[str, dict[str, list[str]]] = {}
+    for row in itertools.chain(*sweeps):
+        time = "wrong" if row.time is None else f"{row.time * 1e6:,.0f}"
+        cells.setdefault(row.layout, {}).setdefault(row.case, []).append(time)
+    lines = [[tile, *map(" / ".join, columns.values())] for tile, columns in cells.items()]
+    lines.append(["The rule's", *(f"{rows[0].peer_time * 1e6:,.0f}" for rows in sweeps)])
+    yield table(("Tile", *(f"{taps}x{taps}" for taps in SWEEPS.values())), lines)
+
+
 def section(name: str) -> Iterator[str]:
     machine, rows = load(name)
     family = name.split("-")[0]
     yield f"## {SECTIONS[name]}\n"
     yield f"`faltung bench {family}`: {', '.join(f'{k} {v}' for k, v in machine.items())}.\n"
+    if family == "filter":
+        ratios = ("Speed-up", "Time over a copy's", "With weights on the GPU")
+        head = ("Case", "Input", "Type", "Mode", "faltung", "Peer", *ratios)
+        lines = list(filter_lines(rows))
+        yield table(head[: len(lines[0])], lines)
+        return
     layers = {row.case for row in rows if row.step == ALL_PASSES}
     if layers:
         yield "Times are the three passes summed, with each side in its faster format for each.\n"
@@ -85,6 +121,6 @@ def draw_chart() -> None:
 
 
 if __name__ == "__main__":
-    parts = [HEAD, *itertools.chain.from_iterable(map(section, SECTIONS))]
+    parts = [HEAD, *itertools.chain.from_iterable(map(section, SECTIONS)), *sweep_section()]
     (DOCS / "results.md").write_text("\n".join(parts))
     draw_chart()

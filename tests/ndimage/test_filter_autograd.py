@@ -6,6 +6,7 @@ from filters import PAD_MODES, as_float64, assert_close
 from torch.autograd import gradcheck, gradgradcheck
 
 from faltung import ndimage
+from faltung.ndimage import passes
 
 
 def leaf(*shape, dtype=torch.float64, device="cpu"):
@@ -99,3 +100,11 @@ def test_compiles_whole(device):
         gradients = [torch.autograd.grad(result.square().sum(), inputs) for result in results]
         torch.testing.assert_close(*results)
         torch.testing.assert_close(*gradients)
+
+
+def test_a_gpu_without_kernels_gets_the_same_result(monkeypatch):
+    image, weights = torch.randn(9, 20), torch.randn(3, 2)
+    expected = ndimage.correlate(image, weights)
+    monkeypatch.setattr(passes, "has_kernels", lambda device: False)
+    monkeypatch.delattr(passes, "run")
+    torch.testing.assert_close(ndimage.correlate(image, weights), expected)

@@ -16,7 +16,9 @@ _Correlate = Callable[[Tensor, Tensor, tuple[Span, ...], float], Tensor]
 def run(filter: Filter, image: Tensor, dtype: torch.dtype) -> Tensor:
     arithmetic = precision.choose(filter, image.dtype, dtype)
     is_ordinary = all(type(t) in watchers.ORDINARY_TYPES for t in (image, *filter.tensors))
-    is_ours = is_ordinary and not watchers.is_transformed() and passes.has_kernels(image.device)
+    is_ours = (
+        is_ordinary and not watchers.is_transformed() and image.device.type in passes.DEVICE_TYPES
+    )
     correlate = custom_op.correlate if is_ours else reference.correlate
     image = _in_precision(image, arithmetic.real)
     if image.numel() == 0:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from faltung import conv
 from faltung.errors import ArgumentError
-from faltung.ndimage import borders, passes
+from faltung.ndimage import borders, passes, reference
 from faltung.ndimage.problem import Border, Factor, Filter, Span
 from faltung.runtime import memory
 
@@ -29,7 +29,10 @@ def _spans(places: list[int], weights: Tensor) -> tuple[Span, ...]:
 @torch.library.custom_op("faltung::correlate", mutates_args=())
 def _correlate(image: Tensor, weights: Tensor, places: list[int], cval: float) -> Tensor:
     target = memory.empty_like(image, image.dtype)
-    factor = Factor(_spans(places, weights), weights.detach()).on_host()
+    spans = _spans(places, weights)
+    if not passes.has_kernels(image.device):  # asked here, where the compiler does not trace it
+        return target.copy_(reference.correlate(image, weights, spans, cval))
+    factor = Factor(spans, weights.detach()).on_host()
     passes.run(Filter(((factor,),), cval), image.detach(), target)
     return target
 

@@ -26,18 +26,16 @@ from faltung.runtime import cuda, memory
 from faltung.runtime.layout import Operand
 from faltung.runtime.sizes import even_patch
 
+DEVICE_TYPES = ("cpu", "cuda", "meta")
 _MOST_PLANS = 512
 _LEAST_SLAB_BYTES = 2**22  # Smaller ones would cost more in launches than they save.
 _SLAB_MULTIPLE = 16  # keeps every slab as well aligned as the first
 
 
 def has_kernels(device: torch.device) -> bool:
-    return device.type in ("cpu", "meta") or (device.type == "cuda" and _is_supported(device))
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_supported(device: torch.device) -> bool:
-    return cuda.unavailable(device) is None
+    return (
+        cuda.unavailable(device) is None if device.type == "cuda" else device.type in DEVICE_TYPES
+    )
 
 
 def run(filter: Filter, source: Tensor, target: Tensor) -> None:
