@@ -13,6 +13,7 @@ from faltung.pictures.picture import Pixels
 MOST_BYTES = 2**17  # as much as the csv module takes for a cell
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _WEIGHT = re.compile(rf"({_NUMBER})(?:/({_NUMBER}))?")
+_COMMENT = re.compile(r"#(\s.*)?$")  # not a spreadsheet's #DIV/0! or #N/A
 _LONGEST_WEIGHT = 100  # characters
 
 
@@ -30,13 +31,14 @@ def read(path: Path) -> Pixels:
             f"{path}: its commas could separate weights or mark decimals; "
             "give each row a line, and write decimals with a point"
         )
+    weights = [[_weight(path, number, cell) for cell in cells] for number, cells in rows.items()]
     for number, cells in rows.items():
         if len(cells) != width:
             raise ArgumentError(
                 f"{path} is ragged: line {number} has {len(cells)} weights, "
                 f"but line {first} has {width}"
             )
-    return np.array([[_weight(path, number, c) for c in cells] for number, cells in rows.items()])
+    return np.array(weights)
 
 
 def _lines(path: Path) -> dict[int, str]:
@@ -51,7 +53,7 @@ def _lines(path: Path) -> dict[int, str]:
         text = content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise ArgumentError(f"{path} is not UTF-8 text; save it as that") from error
-    lines = (line.partition("#")[0].rstrip() for line in text.splitlines())
+    lines = (_COMMENT.sub("", line).rstrip() for line in text.splitlines())
     return {number: line for number, line in enumerate(lines, start=1) if line}
 
 
