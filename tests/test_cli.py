@@ -143,6 +143,7 @@ def test_demo(run, device, tmp_path):
     sheet, before = np.asarray(Image.open(tmp_path / "cat.png")), skimage.data.chelsea()
     assert np.array_equal(sheet[:300, :451], before)
     assert_close(sheet[:300, 451:].copy(), define_gaussian(before.copy(), (4, 4, 0)))
+    assert 20 < np.median(sheet[300:, 451:]) < 100  # The edges show.
 
 
 def test_the_readmes_example_runs(capsys):

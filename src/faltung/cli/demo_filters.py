@@ -16,8 +16,8 @@ from faltung.pictures.picture import Colours, Picture, Pixels, rounded
 
 _SLOPE_GAIN = 16  # A photograph's slopes are a few levels a pixel, which would look black.
 _FILTERS = {
-    "Gaussian blur": ("gaussian_filter", (4, 4, 0), 1),
-    "motion blur": ("correlate", np.eye(15)[..., None] / 15, 1),
+    "Gaussian blur": ("gaussian_filter", 4, 1),
+    "motion blur": ("correlate", np.eye(15) / 15, 1),
     "edges": ("gaussian_gradient_magnitude", (1.5, 1.5, 0), _SLOPE_GAIN),
 }
 
@@ -32,8 +32,8 @@ def show(pixels: Pixels, settings: Settings, path: Path) -> None:
     tensor = torch.tensor(image, device=settings.device)
     lines, panels = [], [pixels]
     for name, (function, argument, gain) in _FILTERS.items():
-        theirs = functools.partial(getattr(scipy.ndimage, function), image, argument)
-        ours = functools.partial(getattr(ndimage, function), tensor, argument)
+        theirs = functools.partial(getattr(scipy.ndimage, function), image, argument, axes=(0, 1))
+        ours = functools.partial(getattr(ndimage, function), tensor, argument, axes=(0, 1))
         result = ours().numpy(force=True)
         scipy_time, time = timing.wall_times([theirs, ours], settings)
         figures = [duration(scipy_time), duration(time), f"{scipy_time / time:.1f}x"]
