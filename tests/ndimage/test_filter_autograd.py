@@ -108,3 +108,10 @@ def test_a_gpu_without_kernels_gets_the_same_result(monkeypatch):
     monkeypatch.setattr(passes, "has_kernels", lambda device: False)
     monkeypatch.delattr(passes, "run")
     torch.testing.assert_close(ndimage.correlate(image, weights), expected)
+
+
+def test_weights_have_a_gradient_when_output_is_the_input():
+    image, weights = torch.randn(9, 20), torch.randn(3, 2, requires_grad=True)
+    (expected,) = torch.autograd.grad(ndimage.correlate(image, weights).sum(), weights)
+    ndimage.correlate(image, weights, output=image).sum().backward()
+    torch.testing.assert_close(weights.grad, expected)

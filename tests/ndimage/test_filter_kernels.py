@@ -104,6 +104,25 @@ def test_output_may_overlap_the_input():
     assert_close(ndimage.correlate(signal[:-7], [1, 2, 3], output=signal[7:]), expected)
 
 
+def test_output_may_be_the_weights(device):
+    image, weights = torch.rand(2, 50, 50, device=device)
+    expected = define(image, weights, "wrap")
+    assert_close(ndimage.correlate(image, weights, weights, "wrap"), expected)
+
+
+@pytest.mark.parametrize("taps", [(31, 31), (1, 2000), (2000, 1), (11, 11, 11)], ids=str)
+def test_long_sums_over_a_flat_image_stay_accurate(taps, backend):
+    image = torch.full([20 for _ in taps], 0.8, device=backend.device)
+    result = ndimage.correlate(image, np.full(taps, 1 / math.prod(taps)))
+    assert_close(result, np.full(image.shape, 0.8))
+
+
+def test_a_flat_image_stays_flat_under_weights_by_address(device):
+    image = torch.full((20, 20), 255, dtype=torch.uint8, device=device)
+    weights = torch.full((5, 5), 1 / 25, device=device, requires_grad=True)
+    assert torch.equal(ndimage.correlate(image, weights), image)
+
+
 def test_threads_and_streams_keep_their_own_filters(device):
     image = torch.randn(300, 400, device=device)
     weights = [np.random.default_rng(seed).random((3, 3)) for seed in range(4)]

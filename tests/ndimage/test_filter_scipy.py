@@ -45,7 +45,7 @@ CALLS = {
     "sobel past cval": ("sobel", [1], {"mode": "constant", "cval": 3}),
     "prewitt": ("prewitt", [0], {"mode": MIXED}),
     "laplace": ("laplace", [], {"mode": MIXED, "cval": 1.5}),
-    "box": ("uniform_filter", [[4, 1, 5]], {"origin": [-2, 0, 1], "mode": "nearest"}),
+    "box": ("uniform_filter", [[4, 1, 5.0]], {"origin": [-2, 0, 1], "mode": "nearest"}),
     "sum": ("gaussian_laplace", [1], {"mode": MIXED, "cval": 2, "truncate": 3}),
     "sum of some": ("gaussian_laplace", [[1, 2]], {"axes": (2, 0), "radius": [3, 9, 5]}),
     "sum in any order": ("gaussian_laplace", [[1, 2, 0.6]], {"axes": (2, 0, 1), "mode": MIXED}),

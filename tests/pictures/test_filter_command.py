@@ -175,6 +175,57 @@ def test_kinds_of_tiff(stored, options, expected, filtered):
     assert np.array_equal(filtered("in.tif"), expected)
 
 
+def test_each_page_has_its_palette(filtered):
+    pages = [Image.fromarray(pixels).quantize(16) for pixels in (COLOUR, 255 - COLOUR)]
+    pages[0].save("in.tif", save_all=True, append_images=pages[1:])
+    assert np.array_equal(filtered("in.tif"), [page.convert("RGB") for page in pages])
+
+
+def test_a_tiff_with_an_axis_for_one_channel(filtered):
+    tifffile.imwrite("in.tif", GREY[..., None])
+    assert_rounded(filtered("in.tif", "--gaussian 1.5"), blurred(GREY), np.uint8)
+
+
+def test_opencvs_fourth_channel_is_alpha(filtered):
+    cv2.imwrite("in.tif", np.dstack([COLOUR, ALPHA]))
+    assert np.array_equal(filtered("in.tif", "--sobel")[..., 3], ALPHA)
+
+
+@pytest.mark.parametrize(
+    ("stored", "options"),
+    [
+        (np.moveaxis(COLOUR, 2, 0), {"photometric": "rgb", "planarconfig": "separate"}),
+        (
+            RANDOM.random((2, 5, 3, 8, 9), np.float32),
+            {"imagej": True, "resolution": (10, 8), "metadata": {"axes": "TZCYX", "unit": "um"}},
+        ),
+    ],
+    ids=["planar", "ImageJ"],
+)
+def test_a_tiffs_axes_are_kept(stored, options, run):
+    tifffile.imwrite("in.tif", stored, **options)
+    run("filter in.tif out.tif --box 1")
+    with tifffile.TiffFile("in.tif") as before, tifffile.TiffFile("out.tif") as after:
+        assert np.array_equal(after.asarray(), stored)
+        assert after.series[0].axes == before.series[0].axes
+        assert after.imagej_metadata == before.imagej_metadata
+        assert after.pages[0].resolution == before.pages[0].resolution
+
+
+@pytest.mark.parametrize("target", ["out.png", "out.jpg", "out.tif"])
+def test_a_resolution_that_does_not_fit_is_left_out(target, run):
+    tifffile.imwrite("in.tif", GREY, resolution=(2e9, 2e9), resolutionunit="centimeter")
+    assert run(f"filter in.tif {target} --sobel")[0] == 0
+    assert Image.open(target).info.get("dpi", (1, 1)) == (1, 1)
+
+
+def test_a_replaced_file_keeps_its_permissions(run):
+    Image.fromarray(GREY).save("in.png")
+    Path("in.png").chmod(0o600)
+    assert run("filter in.png in.png --sobel")[0] == 0
+    assert Path("in.png").stat().st_mode & 0o777 == 0o600
+
+
 def test_pages_are_filtered_apart(run):
     first, *others = (Image.fromarray(page) for page in np.moveaxis(COLOUR, 2, 0))
     first.save("in.tif", save_all=True, append_images=others)
@@ -223,10 +274,14 @@ def refusal(run):
 
 
 @pytest.mark.parametrize("share", [0, 0.01, 0.5, 0.9])
-@pytest.mark.parametrize("name", ["a.png", "deep.png", "a.jpg", "a.pgm", "a.npy", "a.tif", "3.tif"])
+@pytest.mark.parametrize(
+    "name", ["a.png", "deep.png", "a.jpg", "a.pgm", "a.npy", "a.tif", "3.tif", "j.tif"]
+)
 def test_truncated_files(name, share, refusal):
     if name == "a.npy":
         np.save(name, DEEP)
+    elif name == "j.tif":
+        tifffile.imwrite(name, COLOUR, compression="jpeg")
     elif name == "3.tif":
         cv2.imwritemulti(name, [GREY] * 3)
     else:
@@ -258,6 +313,13 @@ def test_truncated_files(name, share, refusal):
 def test_bad_commands(line, message, refusal):
     cv2.imwrite("in.png", DEEP)
     assert message in refusal(line)
+
+
+def test_more_exif_than_a_jpeg_holds(refusal):
+    exif = Image.Exif()
+    exif[ExifTags.Base.ImageDescription] = "long" * 20_000
+    Image.fromarray(GREY).save("in.png", exif=exif)
+    assert "out.jpg cannot be written: EXIF" in refusal("in.png out.jpg --sobel")
 
 
 def test_nothing_is_unpickled(refusal, monkeypatch):

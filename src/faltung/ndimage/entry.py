@@ -73,7 +73,8 @@ def _is_complex(filter: Filter, image: Tensor) -> bool:
 
 def _run(filter: Filter, image: Tensor, dtype: torch.dtype, target: Tensor | None) -> Tensor:
     if not _can_go_straight(filter, image, dtype, target):
-        result = composed.run(filter, image, dtype)
+        # Autograd may keep the image, which the result must then not replace.
+        result = composed.run(filter, image.clone() if target is image else image, dtype)
         return result if target is None else target.copy_(result)
     source = image.detach() if image.requires_grad else image
     if target is None:
@@ -94,6 +95,8 @@ def _can_go_straight(
 ) -> bool:
     weights = filter.tensors
     if watchers.is_watched() or not watchers.are_plain(image, target, *weights):
+        return False
+    if target is not None and any(memory.may_overlap(t, target) for t in weights):
         return False
     tracks_gradients = torch.is_grad_enabled() and not precision.is_integer(dtype)
     if tracks_gradients and any(

@@ -46,9 +46,11 @@ def choose(filter: Filter, source: torch.dtype, target: torch.dtype) -> Arithmet
         and (is_exact or taps <= _MOST_FLOAT32_TAPS[target.itemsize])
         and _largest_sum(filter, source if is_integer(source) else target) <= _EXACT_IN_FLOAT32
     ):
-        real, nudge = torch.float32, _FLOAT32_NUDGES[target.itemsize]
+        real = torch.float32
     else:
-        real, nudge = torch.float64, _FLOAT64_NUDGE
+        real = torch.float64
+    # Taps that were rounded to float32 need the larger nudge even where the sums are float64.
+    nudge = _FLOAT32_NUDGES[target.itemsize] if is_narrow else _FLOAT64_NUDGE
     return Arithmetic(real, filter.rounding, 0.0 if is_exact else nudge)
 
 

@@ -23,6 +23,9 @@ from faltung.runtime.layout import Operand
 Launch = Callable[[int, int, int], None]  # takes the addresses of source, target and taps
 MOST_SPANS = 3
 MOST_CHANNELS = 8
+# Over a flat image rounding errors do not cancel: a float32 sum of n equal terms is off by up to
+# 1e-8 * n. Kernels add up a longer filter in parts.
+LONGEST_SUM = 128
 SHORTEST_LINE = 16  # elements; shorter ones leave most of a vector or a warp idle
 
 
@@ -50,6 +53,10 @@ class Grid(NamedTuple):
         """The elements in a row of the target."""
         return self.cols.length * self.channels
 
+    @property
+    def taps(self) -> int:
+        return self.planes.taps * self.rows.taps * self.cols.taps
+
 
 class Scalars(NamedTuple):
     """The real numbers that a kernel is given ahead of its taps."""
@@ -70,6 +77,11 @@ class Stencil(NamedTuple):
     divisor: int
     is_separable: bool  # if so, the taps are those of the rows, then those of the columns
     taps: tuple[float, ...] | None  # [plane][row][col]; None if each call brings their address
+
+    @property
+    def sums_in_parts(self) -> bool:
+        is_long = self.grid.taps > LONGEST_SUM and not self.is_separable
+        return is_long and self.arithmetic.real == torch.float32
 
     @property
     def values(self) -> "array.array[float]":

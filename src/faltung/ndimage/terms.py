@@ -116,7 +116,8 @@ def uniform(dims: int, size: Any, mode: Any, origin: Any, axes: Any) -> Terms:
     columns = [per_axis(name, value, len(chosen)) for name, value in options.items()]
     factors = []
     for axis, own_size, own_origin, own_mode in zip(chosen, *columns, strict=True):
-        taps = arguments.integer("size", own_size, 0, MOST_TAPS)
+        is_whole = isinstance(own_size, float) and own_size % 1 == 0  # SciPy takes 3.0 here.
+        taps = arguments.integer("size", int(own_size) if is_whole else own_size, 0, MOST_TAPS)
         arguments.border(own_mode)
         if taps > 1:
             span = arguments.span(axis, taps, own_origin, own_mode)

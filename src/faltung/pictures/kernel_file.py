@@ -13,7 +13,7 @@ from faltung.pictures.picture import Pixels
 MOST_BYTES = 2**17  # as much as the csv module takes for a cell
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _WEIGHT = re.compile(rf"({_NUMBER})(?:/({_NUMBER}))?")
-_COMMENT = re.compile(r"#(\s.*)?$")  # not a spreadsheet's #DIV/0! or #N/A
+_COMMENT = re.compile(r"(?<!#)#(?![#A-Z]).*")  # not a spreadsheet's #DIV/0! or #N/A
 _LONGEST_WEIGHT = 100  # characters
 
 

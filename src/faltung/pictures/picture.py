@@ -1,6 +1,7 @@
 """An image file's content, whatever its format."""
 
 import enum
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 from faltung.errors import ArgumentError
 
 Pixels = np.ndarray[Any, Any]
+MOST_VALUES = 2**32
 
 
 class Format(enum.Enum):
@@ -42,8 +44,10 @@ class Picture(NamedTuple):
     has_alpha: bool = False  # as the last channel; the colours are not multiplied by it
     dims: int = 2  # the axes to filter, ahead of the channels; any earlier ones count pages
     profile: bytes | None = None  # ICC
-    dpi: tuple[float, float] | None = None
+    dpi: tuple[float, float] | None = None  # with `imagej`, in the unit that it names
     exif: bytes | None = None
+    is_planar: bool = False  # whether a TIFF had each channel apart
+    imagej: str | None = None  # a TIFF's description, with which ImageJ finds its axes and unit
 
     @property
     def channels(self) -> int:
@@ -84,3 +88,24 @@ def rounded(values: Pixels, dtype: np.dtype[Any]) -> Pixels:
 def without_coverage(colours: Pixels, coverage: Pixels) -> Pixels:
     """Undoes the multiplication by alpha. What is wholly transparent becomes black."""
     return colours / np.where(coverage > 0, coverage, np.inf)
+
+
+def check_size(shape: tuple[int, ...], dtype: np.dtype[Any] | None = None) -> None:
+    if dtype is not None and (dtype.kind not in "buif" or dtype.itemsize > 8):
+        raise ArgumentError(f"it must hold real numbers of up to 64 bits, not {dtype}")
+    if not shape or not 0 < math.prod(shape) <= MOST_VALUES:
+        raise ArgumentError(
+            f"it must be an array of 1 to {MOST_VALUES:,} values, but has shape {shape}"
+        )
+
+
+def upright(picture: Picture, orientation: int) -> Picture:
+    """`orientation` is the tag of that name in TIFF and Exif."""
+    pixels, dpi = picture.pixels, picture.dpi
+    if orientation in (5, 6, 7, 8):
+        pixels, dpi = pixels.swapaxes(-3, -2), dpi and (dpi[1], dpi[0])
+    if orientation in (3, 4, 7, 8):
+        pixels = np.flip(pixels, -3)
+    if orientation in (2, 3, 6, 7):
+        pixels = np.flip(pixels, -2)
+    return picture._replace(pixels=np.ascontiguousarray(pixels), dpi=dpi)

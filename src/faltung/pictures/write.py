@@ -6,17 +6,17 @@ from typing import Any
 
 import imagecodecs
 import numpy as np
-import tifffile
 from PIL import Image
 
 from faltung.errors import ArgumentError
+from faltung.pictures import tiff
 from faltung.pictures.picture import Colours, Format, Picture
 from faltung.runtime import files
 
 _JPEG_QUALITY = 95
 _LONGEST_JPEG_SIDE = 65_500
 _PNG_HEADER_BYTES = 33  # the signature and IHDR
-_TIFF_COLOURS = {Colours.GREY: "minisblack", Colours.RGB: "rgb", Colours.CMYK: "separated"}
+_MOST_DPI = 2**16 - 1  # in a JPEG
 
 
 def check(path: Path, picture: Picture) -> None:
@@ -49,8 +49,16 @@ def _holds(format: Format, picture: Picture) -> bool:
 
 def write(path: Path, picture: Picture) -> None:
     check(path, picture)
+    try:
+        content = _encoded(Format.of(path), picture)
+    except ValueError as error:  # such as more Exif than a JPEG holds
+        raise ArgumentError(f"{path} cannot be written: {error}") from error
+    files.write_atomically(path, content)
+
+
+def _encoded(format: Format, picture: Picture) -> bytes:
     file = io.BytesIO()
-    match Format.of(path):
+    match format:
         case Format.PNG:
             file.write(_png(picture))
         case Format.JPEG:
@@ -60,14 +68,15 @@ def write(path: Path, picture: Picture) -> None:
         case Format.PGM:
             Image.fromarray(picture.array).save(file, "PPM")
         case Format.TIFF:
-            _write_tiff(file, picture)
+            tiff.write(file, picture)
         case Format.NPY:
             np.save(file, picture.array, allow_pickle=False)
-    files.write_atomically(path, file.getvalue())
+    return file.getvalue()
 
 
 def _notes(picture: Picture) -> dict[str, Any]:
-    notes = {"icc_profile": picture.profile, "dpi": picture.dpi, "exif": picture.exif}
+    has_dpi = not picture.imagej and max(picture.dpi or [0]) <= _MOST_DPI
+    notes = {"icc_profile": picture.profile, "dpi": has_dpi and picture.dpi, "exif": picture.exif}
     return {name: value for name, value in notes.items() if value}
 
 
@@ -78,16 +87,3 @@ def _png(picture: Picture) -> bytes:
     notes = blank.getvalue()[_PNG_HEADER_BYTES : blank.getvalue().rindex(b"IDAT") - 4]
     content = bytes(imagecodecs.png_encode(np.ascontiguousarray(picture.array)))
     return content[:_PNG_HEADER_BYTES] + notes + content[_PNG_HEADER_BYTES:]
-
-
-def _write_tiff(file: io.BytesIO, picture: Picture) -> None:
-    unknown = picture.channels - picture.colours - picture.has_alpha
-    tifffile.imwrite(
-        file,
-        picture.array,
-        photometric=_TIFF_COLOURS[picture.colours],
-        planarconfig="contig" if picture.channels > 1 else None,
-        extrasamples=["unspecified"] * unknown + ["unassalpha"] * picture.has_alpha,
-        iccprofile=picture.profile,
-        resolution=picture.dpi,
-    )

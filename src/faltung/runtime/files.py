@@ -1,5 +1,6 @@
 """Writing files."""
 
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -18,4 +19,6 @@ def write_atomically(path: Path, content: bytes) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)
         draft.write_bytes(content)
+        if path.exists():
+            shutil.copymode(path, draft)
         draft.replace(path)

@@ -61,6 +61,9 @@ class Accumulator:
     def value(self) -> Vector:
         return Vector(current().builder.load(self._slot))
 
+    def set(self, values: Vector) -> None:
+        current().builder.store(values.llvm, self._slot)
+
     def add_product(self, left: Vector, right: Vector) -> None:
         builder, register_class = current().builder, current().register_class
         sums = _intrinsic("fmuladd.{}", _vector_type(), left.llvm, right.llvm, self.value.llvm)

@@ -7,12 +7,11 @@ import torch
 
 from faltung.ndimage.cpu import kernel
 from faltung.ndimage.cpu.job import Addresses, Extent, Form, Job, Tile
-from faltung.ndimage.stencil import Grid, Launch, Scalars, Stencil
+from faltung.ndimage.stencil import LONGEST_SUM, Grid, Launch, Scalars, Stencil
 from faltung.runtime import cpu
 from faltung.runtime.sizes import ceil_div, even_patch, round_up
 
 MOST_SLAB_BYTES = 2**24  # Larger images between passes would leave the cache.
-_MOST_FUSED_TAPS = 257
 _WINDOW_BYTES = 2**18  # of a block, so that its windows stay in L2
 _WIDEST_BYTES = 8192  # of a block's rows
 _LEAST_BLOCK_ROWS = 25
@@ -24,7 +23,7 @@ _LEAST_SHARED_WORK = 200_000  # multiply-adds; less takes about as long as wakin
 
 
 def fuses(row_taps: int, col_taps: int, channels: int) -> bool:
-    return max(row_taps, col_taps) <= _MOST_FUSED_TAPS
+    return max(row_taps, col_taps) <= LONGEST_SUM
 
 
 def choose_tile(grid: Grid) -> Tile:
@@ -41,11 +40,12 @@ def prepare(stencil: Stencil, tile: Tile | None = None) -> Launch:
     tile = tile or choose_tile(grid)
     job, pitch = _cut(stencil, tile)
     kinds = (stencil.source.dtype, stencil.target.dtype, rounding)
-    form = Form(*kinds, stencil.divisor != 1, stencil.is_separable, grid.rows.taps, tile, pitch)
+    flags = (stencil.divisor != 1, stencil.is_separable, stencil.sums_in_parts)
+    form = Form(*kinds, *flags, grid.rows.taps, tile, pitch)
     run = _kernel(kernel.filter_blocks, Job, form, real)
     fixed, values = cpu.pack(job[2:]), stencil.values
     blocks = grid.samples.length * math.prod(job.blocks)
-    work = math.prod(stencil.target.shape) * grid.planes.taps * grid.rows.taps * grid.cols.taps
+    work = math.prod(stencil.target.shape) * grid.taps
 
     def launch(source: int, target: int, taps: int) -> None:
         threads = 1 if work < _LEAST_SHARED_WORK or blocks == 1 else torch.get_num_threads()

@@ -24,6 +24,7 @@ class Form(NamedTuple):
     rounding: Rounding
     divides: bool
     is_separable: bool
+    sums_in_parts: bool
     row_taps: int
     tile: Tile
     pitch: int  # of a window's lines. As a constant, it makes a tile's addresses constants too.

@@ -6,10 +6,12 @@ with borders, so the arithmetic has no masks and reads from cache. A separable f
 columns on that way in. A 3D filter keeps a ring of windows, and copies each plane once.
 """
 
+import itertools
 from typing import NamedTuple
 
 from faltung.ndimage.cpu import lines
 from faltung.ndimage.cpu.job import Form, Job
+from faltung.ndimage.stencil import LONGEST_SUM
 from faltung.runtime.simd import Accumulator, Pointer, Vector
 from faltung.runtime.tracing import (
     Int,
@@ -22,6 +24,7 @@ from faltung.runtime.tracing import (
     share,
     take_thread_number,
     tasks,
+    when,
 )
 
 LINE_VECTORS = 8  # independent sums that keep two multiply-add units of latency 4 busy
@@ -147,6 +150,15 @@ def _sum_tile(job: Job, form: Form, scratch: Scratch, plane: Int, corner: Int) -
     grid, patch = job.grid, form.tile.patch
     sums = _zeros(form.tile.rows, form.tile.vectors)
     taps = Pointer.at(job.addresses.taps)
+    totals = [
+        (sum, scratch.tile + place * current().lanes)
+        for place, sum in enumerate(itertools.chain(*sums) if form.sums_in_parts else ())
+    ]
+
+    def end_part() -> None:
+        for sum, total in totals:
+            total.store(total.load() + sum.value)
+            sum.set(Vector.zeros())
 
     def add_column(window: Pointer, column: Pointer, step: Integer) -> None:
         rest = form.row_taps % patch
@@ -155,16 +167,26 @@ def _sum_tile(job: Job, form: Form, scratch: Scratch, plane: Int, corner: Int) -
             _slide(
                 sums, window + first * form.pitch, form.pitch, column + first * step, step, patch
             )
+            if form.row_taps > LONGEST_SUM:
+                end_part()
         _slide(sums, window + whole * form.pitch, form.pitch, column + whole * step, step, rest)
 
     if form.is_separable:
         add_column(scratch.ring + corner, taps, 1)
         return sums
+    for _, total in totals:
+        total.store(Vector.zeros())
+    part_cols = max(LONGEST_SUM // form.row_taps, 1)
     for tap_plane in loop(0, grid.planes.taps):
         window = scratch.window(plane + tap_plane) + corner
         sheet = taps + tap_plane * form.row_taps * grid.cols.taps
         for tap_col in loop(0, grid.cols.taps):
             add_column(window + tap_col * grid.channels, sheet + tap_col, grid.cols.taps)
+            if form.sums_in_parts:
+                with when((tap_plane * grid.cols.taps + tap_col + 1) % part_cols < 1):
+                    end_part()
+    for sum, total in totals:
+        sum.set(total.load() + sum.value)
     return sums
 
 

@@ -43,6 +43,7 @@ def prepare(stencil: Stencil, tiling: Tiling | None = None) -> Launch:
         kLoads=tiling.loads,
         kRounding=stencil.arithmetic.rounding,
         kIsSeparable=stencil.is_separable,
+        kSumsInParts=stencil.sums_in_parts,
         kTapsByValue=len(stencil.taps or ()),
     )
     blocks = tuple(map(ceil_div, (grid.planes.length, grid.rows.length, grid.line), tiling.block))

@@ -7,7 +7,7 @@
 //   kResidentBlocks               how many must fit on a multiprocessor, which limits registers
 //   kSourcePack, kTargetPack      elements in one access: a tile's columns if aligned, or else 1
 //   kSkew                         columns between a window's aligned start and its first tap
-//   kLoads, kRounding, kIsSeparable, kTapsByValue
+//   kLoads, kRounding, kIsSeparable, kSumsInParts, kTapsByValue
 #pragma once
 
 using Index = long long;

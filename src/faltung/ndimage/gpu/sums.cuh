@@ -101,6 +101,12 @@ void add_window(Sums& sums, View<loads> view, const Real* taps, Tap first) {
   ROLLED for (int row = 0; row < Rows::reach; row += Rows::patch) {
     const Tap tap = {first.plane + plane, first.row + row, first.col};
     if (tap.plane >= Planes::taps || tap.row >= Rows::taps) break;
-    add_patch<Planes::patch, Rows::patch, Cols::patch>(sums, view.from(plane, row), taps, tap);
+    Sums part = {};
+    add_patch<Planes::patch, Rows::patch, Cols::patch>(kSumsInParts ? part : sums,
+                                                       view.from(plane, row), taps, tap);
+    if constexpr (kSumsInParts) {
+      UNROLL for (int i = 0; i < Planes::tile; ++i) UNROLL for (int j = 0; j < Rows::tile; ++j)
+        UNROLL for (int k = 0; k < Cols::tile; ++k) sums[i][j][k] += part[i][j][k];
+    }
   }
 }

@@ -69,15 +69,14 @@ class Tiling(NamedTuple):
 def choose(stencil: Stencil) -> Tiling:
     grid, real = stencil.grid, stencil.arithmetic.real
     cols = WIDEST_ACCESS // real.itemsize
-    taps = grid.planes.taps * grid.rows.taps * grid.cols.taps
     is_dense = min(grid.rows.taps, grid.cols.taps) > 1 and not stencil.is_separable
     can_be_direct = stencil.source.dtype == real and source_pack(stencil, cols) == cols
-    is_direct = can_be_direct and is_dense and taps in _DIRECT_TAPS
+    is_direct = can_be_direct and is_dense and grid.taps in _DIRECT_TAPS
     loads = Loads.READ_ONLY if is_direct else Loads.STAGED
     if grid.rows.length == grid.rows.taps == grid.planes.taps == 1:
         return fitted(stencil, (1, 1, cols), THREADS, loads)
     if grid.planes.taps > 1:
-        planes = 8 if 8 * cols * taps <= _MOST_UNROLLED else 4
+        planes = 8 if 8 * cols * grid.taps <= _MOST_UNROLLED else 4
         # Narrow blocks waste less at a volume's short edges: 3x3x3 takes 215 µs, against 244.
         return fitted(stencil, (planes, 1, cols), 8, loads)
     if grid.line <= 16 * cols:
