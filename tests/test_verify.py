@@ -12,10 +12,11 @@ from faltung.runtime import cache
 
 
 def test_every_kind_passes(run, device):
-    code, output = run(f"verify --count 10 --device {device}")
+    kinds = verify.kinds(torch.device(device))
+    code, output = run(f"verify --count {2 * len(kinds)} --device {device}")
     assert code == 0
     counts = [line.split() for line in output.splitlines()[3:] if line]
-    assert counts == [[kind, "2", "0"] for kind in verify.kinds(torch.device(device))]
+    assert counts == [[kind, "2", "0"] for kind in kinds]
 
 
 def test_the_problems_for_a_gpu_pass_in_the_emulator():
@@ -32,7 +33,7 @@ def test_a_default_run_on_a_gpu_reaches_every_kernel(monkeypatch):
         for _, trial in itertools.islice(verify.trials(verify.kinds(gpu), 0, gpu), 200):
             exec(trial.source.replace('"cuda"', '"cpu"'), {})
     names = {getattr(program, "name", None) or program.kernel.__name__ for program in programs}
-    files = [*cache.PACKAGE.glob("conv/**/*.cu"), *cache.PACKAGE.glob("ndimage/**/*.cu")]
+    files = set(cache.PACKAGE.glob("**/*.cu")) - set(cache.PACKAGE.glob("inference/*.cu"))
     assert names == {path.stem for path in files} | {"apply", "weights", "add_parts", "reorder"}
 
 

@@ -1,4 +1,4 @@
-"""Packing and the binary layers, against a simulation in float64 that shares no code with them."""
+"""Packing and the binary layers."""
 
 import contextlib
 import itertools
@@ -9,56 +9,16 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
-from helpers import LAYOUTS, lay_out
+from bit_layers import check, eighths, layers, signs, simulate
+from emulator import forget_plans
+from helpers import lay_out
 from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import faltung
 from faltung import binary
-from faltung.binary import plans
 from faltung.binary.cpu import launch
 from faltung.binary.cpu.job import Product
 from faltung.runtime import cpu
-
-
-def signs(*shape):
-    return torch.randint(2, shape).float() * 2 - 1
-
-
-def eighths(*shape):
-    """Floats whose sums and products are exact."""
-    return torch.randint(-16, 17, shape) / 8
-
-
-def simulate(x, w, stride=1, padding=((0, 0), (0, 0)), dilation=1, pad_value=0, pool=1, **given):
-    def get(name, default):
-        return given[name].double().view(-1, 1, 1) if name in given else default
-
-    padded = F.pad(x.double(), (*padding[1], *padding[0]), value=pad_value)
-    a = F.conv2d(padded, w.double(), None, stride, 0, dilation) * get("scale", 1) + get("bias", 0)
-    a = a + given.get("residual", 0)
-    a = F.max_pool2d(a.clamp(min=0) + a.clamp(max=0) * get("slope", 1), pool, ceil_mode=True)
-    direction = get("direction", 1)
-    return torch.where(a * direction >= get("threshold", 0) * direction, 1.0, -1.0), a
-
-
-def check(x, w, packs=True, **options):
-    bits, a = simulate(x, w, **options)
-    result = binary.conv2d(binary.pack(x) if packs else x, binary.pack(w), **options)
-    if "threshold" not in options:
-        assert torch.equal(result.double(), a)
-    elif options.get("keep_value"):
-        assert torch.equal(result[0].unpack(), bits)
-        assert torch.equal(result[1].double(), a)
-    else:
-        assert torch.equal(result._words, binary.pack(bits)._words)  # Spare bits stay clear.
-    return result
-
-
-def forget_plans():
-    plans._plans.clear()
-    plans._prepare.cache_clear()
 
 
 @contextlib.contextmanager
@@ -72,10 +32,10 @@ def running_as(processor):
     forget_plans()
 
 
-@pytest.mark.parametrize("shape", [(3, 1), (2, 32), (2, 33, 5), (1, 150, 3, 4), (0, 7, 2)])
-@pytest.mark.parametrize("layout", ["first", "last", "sliced"])
-def test_pack_and_unpack(device, shape, layout):
-    x = lay_out(eighths(*shape).to(device), layout)
+@pytest.mark.parametrize("shape", [(3, 1), (2, 32), (2, 33, 5), (3, 152, 3, 40), (0, 7, 2)])
+@pytest.mark.parametrize("layout", ["first", "last", "sliced", "offset last"])
+def test_pack_and_unpack(backend, shape, layout):
+    x = lay_out(eighths(*shape).to(backend.device), layout)
     bits = binary.pack(x)
     assert (bits.shape, bits.device) == (x.shape, x.device)
     expected = torch.where(x >= 0, 1, -1)
@@ -83,38 +43,16 @@ def test_pack_and_unpack(device, shape, layout):
     assert torch.equal(bits.to("cpu").flatten().unpack(torch.int64), expected.cpu().flatten(1))
 
 
-def test_the_sign_of_special_values():
-    x = torch.tensor([[0.0, -0.0, math.nan, math.inf, -math.inf, -1e-45]])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_the_sign_of_special_values(backend, dtype):
+    least = torch.finfo(dtype).tiny / 4
+    values = [[0.0, -0.0, math.nan, math.inf, -math.inf, -least]]
+    x = torch.tensor(values, dtype=dtype, device=backend.device)
     assert binary.pack(x).unpack().tolist() == [[1, 1, -1, 1, -1, -1]]
+
+
+def test_a_sign_takes_one_bit():
     assert binary.pack(torch.zeros(64, 512, 3, 3)).nbytes == 64 * 512 * 9 // 8
-
-
-@st.composite
-def layers(draw):
-    def pair(least, most):
-        return draw(st.tuples(*[st.integers(least, most)] * 2))
-
-    packs = draw(st.sampled_from([True, True, False]))
-    inputs = draw(st.sampled_from([1, 31, 32, 70, 200] if packs else [1, 3, 9]))
-    outputs = draw(st.sampled_from([1, 10, 32, 45, 64, 130]))
-    taps, dilation, extra = pair(1, 5), pair(1, 2), pair(0, 9)
-    size = [(t - 1) * d + 1 + e for t, d, e in zip(taps, dilation, extra, strict=True)]
-    x = (signs if packs else eighths)(draw(st.integers(1, 4)), inputs, *size)
-    w = signs(outputs, inputs, *taps)
-    options = {"stride": pair(1, 3), "padding": (pair(0, 6), pair(0, 3)), "dilation": dilation}
-    options["pad_value"] = draw(st.integers(-1, 1))
-    sums_shape = simulate(x, w, **options)[1].shape
-    values = draw(st.sampled_from([eighths, lambda *shape: torch.randint(-3, 4, shape)]))
-    for name in draw(st.sets(st.sampled_from(["scale", "bias", "slope", "threshold"]))):
-        options[name] = values(outputs)
-    if "threshold" in options:
-        options["keep_value"] = draw(st.booleans())
-        options |= {"direction": signs(outputs)} if draw(st.booleans()) else {}
-    if draw(st.booleans()):
-        shape = draw(st.sampled_from([sums_shape, sums_shape[2:], (*sums_shape[:2], 1, 1)]))
-        options["residual"] = values(*shape)
-    options["pool"] = draw(st.sampled_from([1, 1, 2, 3]))
-    return x if packs else lay_out(x, draw(st.sampled_from(LAYOUTS))), w, packs, options
 
 
 @pytest.mark.parametrize("name", ["this machine", "AVX512", "AVX2", "BASELINE"])
@@ -175,18 +113,19 @@ def test_kernels_compile_for_other_processors(processor, triple):
     assert [code[:4] for code in codes] == [b"\x7fELF"] * 2
 
 
-@pytest.mark.parametrize("scale", [1, 1.0])
+@pytest.mark.parametrize("scale", [None, 1, 1.0])
 @pytest.mark.parametrize("direction", [1, -1])
-def test_ties_and_extreme_thresholds(scale, direction):
-    x, w = binary.pack(torch.ones(1, 6)), binary.pack(torch.ones(9, 6))
+def test_ties_and_extreme_thresholds(backend, scale, direction):
+    x, w = (binary.pack(torch.ones(rows, 6)).to(backend.device) for rows in (1, 9))
     near = [6, 6 + 1e-12, 6 - 1e-12, 5.5, 6.5, math.inf, -math.inf, 1e300, math.nan]
-    threshold = torch.tensor(near, dtype=torch.float64)
+    threshold = torch.tensor(near, dtype=torch.float64, device=backend.device)
     bits = binary.linear(x, w, scale=scale, threshold=threshold, direction=direction)
     expected = threshold <= 6 if direction == 1 else threshold >= 6
     assert torch.equal(bits.unpack()[0] > 0, expected)
 
 
-def test_linear_with_everything(device):
+def test_linear_with_everything(backend):
+    device = backend.device
     x, w, residual = signs(7, 100), signs(37, 100), eighths(7, 37)
     options = {name: eighths(37) for name in ("scale", "bias", "slope", "threshold")}
     pixels = [tensor[..., None, None] for tensor in (x, w, residual)]
@@ -207,27 +146,30 @@ def test_the_type_of_the_value(dtype):
     assert value.dtype == torch.int32
 
 
-def test_nan_passes_through_a_pool_and_gives_a_clear_bit():
-    x, w = torch.ones(1, 1, 4, 4), binary.pack(torch.ones(1, 1, 1, 1))
+def test_nan_passes_through_a_pool_and_gives_a_clear_bit(backend):
+    x = torch.ones(1, 1, 4, 4, device=backend.device)
+    w = binary.pack(x[..., :1, :1])
     x[0, 0, 0, 0] = x[0, 0, 3, 3] = math.nan
+    x[0, 0, 1, 2] = math.inf
     bits, value = binary.conv2d(x, w, pool=2, threshold=0, keep_value=True)
     assert value.isnan().flatten().tolist() == [True, False, False, True]
+    assert value[0, 0, 0, 1] == math.inf
     assert bits.unpack().flatten().tolist() == [-1, 1, 1, -1]
 
 
-def test_odd_sizes():
+def test_odd_sizes(device):
     w = signs(5, 40, 3, 3)
-    check(signs(0, 40, 6, 6), w, threshold=eighths(5))
-    check(signs(2, 40, 5, 9), w, pool=1000)
-    check(signs(1, 40, 1, 1), w, padding=((9, 9), (1, 20)))
-    check(signs(70_000, 2, 1, 1), signs(3, 2, 1, 1))
+    check(signs(0, 40, 6, 6), w, device=device, threshold=eighths(5))
+    check(signs(2, 40, 5, 9), w, device=device, pool=1000)
+    check(signs(1, 40, 1, 1), w, device=device, padding=((9, 9), (1, 20)))
+    check(signs(70_000, 2, 1, 1), signs(3, 2, 1, 1), device=device)
     same = binary.conv2d(binary.pack(signs(1, 40, 7, 8)), binary.pack(w), 2, "same")
     assert same.shape == (1, 5, 4, 4)
 
 
-def test_later_calls_and_threads_leave_no_stale_bits():
-    weight, threshold = binary.pack(w := signs(70, 64, 3, 3)), eighths(70)
-    inputs = [signs(3, 64, 12, 12) for _ in range(8)]
+def test_later_calls_and_threads_leave_no_stale_bits(device):
+    weight, threshold = binary.pack(w := signs(70, 64, 3, 3).to(device)), eighths(70).to(device)
+    inputs = [signs(3, 64, 12, 12).to(device) for _ in range(8)]
     with ThreadPoolExecutor(4) as pool:
         packed = map(binary.pack, inputs)
         results = list(pool.map(lambda x: binary.conv2d(x, weight, threshold=threshold), packed))
@@ -264,6 +206,7 @@ X, W = binary.pack(torch.ones(2, 4, 5, 5)), binary.pack(torch.ones(3, 4, 3, 3))
         (lambda: binary.conv2d(X, W, dilation=3), "must fit in the padded input"),
         (lambda: binary.conv2d(X, W, stride=0), "stride must be at least 1"),
         (lambda: binary.conv2d(X, W, pad_value=2), "pad_value must be 0, 1 or -1"),
+        (lambda: binary.conv2d(X, W, dtype=torch.uint8), "dtype must be None or one of"),
         (lambda: binary.conv2d(X, W, pool=0), "pool must be at least 1"),
         (lambda: binary.conv2d(X, W, scale=torch.ones(4)), r"scale must have shape \(3,\)"),
         (lambda: binary.conv2d(X, W, residual=torch.ones(2, 3, 5, 5)), "must broadcast"),

@@ -130,22 +130,23 @@ def settled(*layers):
     return model
 
 
-def assert_frozen_alike(model):
+def assert_frozen_alike(model, device="cpu"):
     """And once warm, no layer has its arguments checked again."""
-    frozen = faltung.freeze(model, torch.randn(2, 40, 8, 8))
     exact = copy.deepcopy(model).double()
+    frozen = faltung.freeze(model.to(device), torch.randn(2, 40, 8, 8, device=device))
     for batch in (2, 3):
-        x = torch.randn(batch, 40, 8, 8)
-        torch.testing.assert_close(frozen(x), exact(x.double()).float(), rtol=1e-5, atol=1e-5)
+        x = torch.randn(batch, 40, 8, 8, device=device)
+        expected = exact(x.cpu().double()).float()
+        torch.testing.assert_close(frozen(x).cpu(), expected, rtol=1e-5, atol=1e-5)
     with mock.patch.object(arguments, "check", side_effect=AssertionError):
         frozen(x)
     return repr(frozen)
 
 
 @pytest.mark.parametrize("name", NETWORKS)
-def test_frozen_networks_keep_bits_between_layers(name):
+def test_frozen_networks_keep_bits_between_layers(device, name):
     build, steps, unchanged = NETWORKS[name]
-    printed = assert_frozen_alike(settled(*build()))
+    printed = assert_frozen_alike(settled(*build()), device)
     assert re.split(" {2,}", printed.splitlines()[1])[2:] == [
         f"{CONV}, {steps}, threshold",
         "binary",
@@ -167,6 +168,15 @@ def test_frozen_networks_keep_bits_between_layers(name):
 )
 def test_what_fuses_only_in_part_stays_right(build, expected):
     assert expected in assert_frozen_alike(settled(*build()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_frozen_shortcuts_keep_16_bits(device, dtype):
+    model = nn.Sequential(Shortcut(conv()), Shortcut(conv())).to(device, dtype)
+    x = torch.randint(-9, 9, (2, 40, 8, 8)).to(device, dtype)
+    frozen = faltung.freeze(model, x, cuda_graph=device == "cuda")
+    assert f"{CONV}, residual, threshold" in repr(frozen)
+    torch.testing.assert_close(frozen(x), model(x), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("options", [{"groups": 2}, {"dtype": torch.float64}])

@@ -35,10 +35,10 @@ def test_a_wrong_count_gives_both(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", tcbnn.NAMES)
-def test_each_network_equals_its_simulation(name):
-    network, shape = tcbnn.random(name), architectures.sample_shape(name)
+def test_each_network_equals_its_simulation(device, name):
+    network, shape = tcbnn.random(name).to(device), architectures.sample_shape(name)
     simulate = simulation.in_floats(network, torch.float64)
-    first, second = torch.randint(-16, 17, (2, 1 if shape[-1] == 224 else 3, *shape)) / 8
+    first, second = torch.randint(-16, 17, (2, 1 if shape[-1] == 224 else 3, *shape)).to(device) / 8
     assert not torch.equal(network(first), network(second))
     assert torch.equal(network(second), simulate(second))
 

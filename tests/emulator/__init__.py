@@ -9,6 +9,9 @@ from pathlib import Path
 from unittest import mock
 
 from emulator import interpreter
+from faltung.binary import gpu as gpu_binary
+from faltung.binary import plans as binary_plans
+from faltung.binary.gpu import packing
 from faltung.conv import depthwise, implicit_gemm, plans, winograd
 from faltung.conv.gpu import depthwise as gpu_backend
 from faltung.conv.gpu.gemm import launch as gpu_gemm
@@ -72,6 +75,7 @@ def emulating(launch=Launch, triton_launch=interpreter.Launch):
         mock.patch.object(implicit_gemm, "_SHARING_DEVICES", ("cpu", "cuda", "meta")),
         mock.patch.dict(implicit_gemm._DTYPES, cpu=implicit_gemm._DTYPES["cuda"]),
         mock.patch.object(tritons, "Launch", triton_launch),
+        mock.patch.object(gpu_binary, "serves", lambda device: device.type == "cpu"),
         mock.patch.object(sweep, "backend", return_value=gpu_filters),
         mock.patch.dict(depthwise._DTYPES, cpu=depthwise._DTYPES["cuda"]),
         mock.patch.multiple(cuda, Launch=launch, describe=lambda device: GPU),
@@ -88,7 +92,7 @@ def recording():
     """Collects the programs that calls would launch."""
     programs = set()
 
-    def record(program, *_):
+    def record(program, *_, **__):
         programs.add(program)
         return lambda *pointers: None
 
@@ -101,5 +105,8 @@ def recording():
 
 def forget_plans():
     plans._plans.clear()
+    binary_plans._plans.clear()
+    binary_plans._prepare.cache_clear()
+    packing._prepare.cache_clear()
     passes._prepare_once.cache_clear()
     sweep._plan.cache_clear()

@@ -11,8 +11,8 @@ from networks import Network, assert_same, checked_freeze, conv
 from torch import nn
 
 import faltung
-from faltung.conv import derived
 from faltung.inference import capture
+from faltung.runtime import derived
 
 SHAPE = (2, 4, 8, 8)
 

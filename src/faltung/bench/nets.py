@@ -132,7 +132,14 @@ def _peer(case: Case, model: nn.Module, input: Tensor) -> Callable[[], Tensor]:
         model = model.to(memory_format=torch.channels_last)
     if case.peer == EAGER:
         return lambda: model(input)
-    with torch._inductor.config.patch(freezing=True):
-        compiled = torch.compile(model, fullgraph=True, dynamic=False)
-        replay = Replay(lambda images: [compiled(images)], [input])
+    function = compiled(model, input)
+    replay = Replay(lambda images: [function(images)], [input])
     return lambda: replay(input)[0]
+
+
+def compiled(model: Callable[..., Tensor], input: Tensor) -> Callable[..., Tensor]:
+    """By torch, with frozen weights."""
+    with torch._inductor.config.patch(freezing=True):
+        function = torch.compile(model, fullgraph=True, dynamic=False)
+        function(input)
+    return function

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from faltung import options
 from faltung.binary.bits import BitTensor
-from faltung.binary.problem import Axis, Channels, Geometry, Problem
+from faltung.binary.problem import VALUE_TYPES, Axis, Channels, Geometry, Problem
 from faltung.errors import ArgumentError
 from faltung.runtime.layout import Operand
 from faltung.runtime.watchers import are_plain
@@ -22,6 +22,7 @@ _READABLE = (torch.float32, torch.float64, torch.int32, torch.int64)
 def check(
     given: tuple[Any, ...] | None,
     keep_value: Any,
+    dtype: Any,
     input: Any,
     weight: Any,
     channels: Channels,
@@ -43,6 +44,9 @@ def check(
             )
     if channels.threshold is None and (keep_value or channels.direction is not None):
         raise ArgumentError(f"{'keep_value' if keep_value else 'direction'} needs a threshold")
+    if dtype is not None and dtype not in VALUE_TYPES:
+        names = ", ".join(map(str, VALUE_TYPES))
+        raise ArgumentError(f"dtype must be None or one of {names}, not {dtype!r}")
     tensors = [
         None if value is None else _per_channel(name, value, geometry.outputs, weight.device)
         for name, value in channels._asdict().items()
@@ -51,11 +55,14 @@ def check(
     floats = [x.dtype for x in operands if isinstance(x, Tensor) and x.is_floating_point()]
     if not floats and any(t is not None and t.is_floating_point() for t in tensors[:3]):
         floats = [torch.float32]  # As in torch, a number decides the type only if no tensor does.
-    dtype = functools.reduce(torch.promote_types, floats) if floats else torch.int32
+    natural = functools.reduce(torch.promote_types, floats) if floats else torch.int32
+    dtypes = (torch.float32 if natural.itemsize < 4 else natural, dtype or natural)
     tensors = [t if t is None or t.dtype in _READABLE else t.double() for t in tensors]
     *described, addend = (None if t is None else Operand.of(t) for t in (*tensors, residual))
-    has_bits = isinstance(input, BitTensor)
-    problem = Problem(geometry, has_bits, Channels(*described), addend, bool(keep_value), dtype)
+    source = Operand.of(input) if isinstance(input, Tensor) else None
+    problem = Problem(
+        geometry, weight.device, source, Channels(*described), addend, bool(keep_value), *dtypes
+    )
     return problem, Channels(*tensors)
 
 

@@ -7,8 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from faltung.binary import gpu
+from faltung.binary.gpu import packing
 from faltung.errors import ArgumentError
+from faltung.runtime.derived import DerivedWeights
 from faltung.runtime.sizes import ceil_div
+from faltung.runtime.watchers import are_plain
 
 WORD_BITS = 32
 
@@ -27,7 +31,7 @@ class BitTensor:
         self._words = words
         self.shape = torch.Size((words.shape[0], channels, *words.shape[1:-1]))
         self.device = words.device
-        self._derived: dict[object, Any] = {}  # for a weight: its copies in the kernels' orders
+        self._derived = DerivedWeights()  # for a weight: its copies in the kernels' orders
 
     @property
     def nbytes(self) -> int:
@@ -74,6 +78,8 @@ def pack(x: Tensor) -> BitTensor:
         raise ArgumentError(f"x must be dense, with channels on axis 1, not {x.layout} {x.shape}")
     if x.is_complex() or not x.dtype.is_signed:
         raise ArgumentError(f"x must have a real dtype with a sign, not {x.dtype}")
+    if gpu.serves(x.device) and x.dtype in packing.DTYPES and are_plain(x) and x.numel():
+        return BitTensor(packing.words_of(x), x.shape[1])
     return from_truths(x >= 0)
 
 
@@ -86,5 +92,5 @@ def from_truths(truths: Tensor) -> BitTensor:
         octets = torch.from_numpy(np.packbits(whole.flatten().numpy(), bitorder="little"))
     else:
         places = torch.arange(8, dtype=torch.uint8, device=whole.device)
-        octets = (whole.reshape(-1, 8) << places).sum(1, dtype=torch.uint8)
+        octets = (whole.reshape(-1, 8).byte() << places).sum(1, dtype=torch.uint8)
     return BitTensor(octets.view(torch.int32).view(shape), channels)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from faltung.binary import plans
@@ -28,6 +29,7 @@ def conv2d(
     threshold: PerChannel = None,
     direction: PerChannel = None,
     keep_value: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> Any:
     """`a = maxpool(prelu(sums * scale + bias + residual, slope))`, or its bits under a threshold.
 
@@ -44,6 +46,7 @@ def conv2d(
         threshold: (C_out,), or one number. With it, the result is the bits of `a >= threshold`.
         direction: 1 or -1 for each channel. Where it is -1, the bits are of `a <= threshold`.
         keep_value: whether to return `(bits, a)`.
+        dtype: if given, `a.to(dtype)` is returned in place of `a`. A threshold still sees `a`.
 
     Returns:
         `a`, channels last and without gradients, or its `BitTensor`, or both. `a` is int32 unless
@@ -58,7 +61,7 @@ def conv2d(
     """
     options = (stride, padding, dilation, pad_value, pool)
     channels = (scale, bias, slope, direction, threshold)
-    return plans.call(options, keep_value, input, weight, channels, residual)
+    return plans.call(options, keep_value, dtype, input, weight, channels, residual)
 
 
 def linear(
@@ -72,6 +75,7 @@ def linear(
     threshold: PerChannel = None,
     direction: PerChannel = None,
     keep_value: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> Any:
     """`conv2d` for input (N, C_in) and weight (C_out, C_in): the sums are `input @ weight.T`.
 
@@ -80,4 +84,4 @@ def linear(
     tensor([[-70, -65]], dtype=torch.int32)
     """
     channels = (scale, bias, slope, direction, threshold)
-    return plans.call(None, keep_value, input, weight, channels, residual)
+    return plans.call(None, keep_value, dtype, input, weight, channels, residual)

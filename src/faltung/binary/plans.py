@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from faltung.binary import arguments, reference
+from faltung.binary import arguments, gpu, reference
 from faltung.binary.bits import BitTensor
+from faltung.binary.gpu import launch as gpu_launch
 from faltung.binary.problem import Channels, Problem, Result, Run
 from faltung.runtime.kept import Kept
 from faltung.runtime.watchers import ORDINARY_TYPES
@@ -18,6 +19,7 @@ _plans = Kept[Run](_MOST_PLANS)
 def call(
     options: tuple[Any, ...] | None,
     keep_value: Any,
+    dtype: Any,
     input: Any,
     weight: Any,
     channels: tuple[Any, ...],
@@ -26,15 +28,16 @@ def call(
     """`options` are the stride, padding, dilation, pad value and pool, or None if it is linear."""
     threads, key = torch.get_num_threads(), object()
     try:
-        key = (options, keep_value, threads, *map(_signature, (input, weight, residual, *channels)))
+        operands = map(_signature, (input, weight, residual, *channels))
+        key = (options, keep_value, dtype, threads, *operands)
         run = _plans.get(key)
     except (TypeError, RuntimeError):  # Numbers, lists and bad arguments go the long way.
         key = run = None
     if run is not None:
         return run(input, weight, channels, residual)
     given = Channels(*channels)
-    problem, tensors = arguments.check(options, keep_value, input, weight, given, residual)
-    run = _prepare(problem, weight.device, threads)
+    problem, tensors = arguments.check(options, keep_value, dtype, input, weight, given, residual)
+    run = _prepare(problem, threads)
     if key is not None and all(a is b for a, b in zip(tensors, given, strict=True)):
         _plans.keep(key, run)
     return run(input, weight, tensors, residual)
@@ -51,9 +54,17 @@ def _signature(operand: Any) -> object:
 
 
 @functools.lru_cache(_MOST_PLANS)
-def _prepare(problem: Problem, device: torch.device, threads: int) -> Run:
-    if device.type != "cpu" or problem.dtype == torch.float64:
-        return functools.partial(reference.run, problem)
+def _prepare(problem: Problem, threads: int) -> Run:
+    return _with_kernel(problem, threads) or functools.partial(reference.run, problem)
+
+
+def _with_kernel(problem: Problem, threads: int) -> Run | None:
+    if problem.working_dtype == torch.float64:
+        return None
+    if gpu.serves(problem.device):
+        return gpu_launch.prepare(problem)
+    if problem.device.type != "cpu":
+        return None
     from faltung.binary.cpu import launch
 
     return launch.prepare(problem, threads)

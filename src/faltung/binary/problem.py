@@ -1,6 +1,7 @@
 """What a binary layer computes, `maxpool(prelu(sums * scale + bias + residual, slope))`, as values
 with no data in them."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,14 @@ from faltung.binary.bits import BitTensor
 from faltung.runtime.layout import Operand
 from faltung.runtime.sizes import ceil_div
 
+VALUE_TYPES = (
+    torch.int16,
+    torch.int32,
+    torch.float16,
+    torch.bfloat16,
+    torch.float32,
+    torch.float64,
+)
 Result = Tensor | BitTensor | tuple[BitTensor, Tensor]
 
 
@@ -52,6 +61,11 @@ class Geometry(NamedTuple):
     def pooled_size(self) -> tuple[int, int]:
         return ceil_div(self.rows.length, self.pool), ceil_div(self.cols.length, self.pool)
 
+    @property
+    def pixels(self) -> int:
+        """Of the result."""
+        return self.samples * math.prod(self.pooled_size)
+
 
 class Channels(NamedTuple):
     """Each is None, or has a value for each output."""
@@ -65,16 +79,17 @@ class Channels(NamedTuple):
 
 class Problem(NamedTuple):
     geometry: Geometry
-    has_bits: bool  # in its input
+    device: torch.device
+    floats: Operand | None  # the input, unless it is bits
     channels: Channels  # of Operands
     residual: Operand | None
     keep_value: bool
-    dtype: torch.dtype  # of the value
+    working_dtype: torch.dtype  # in which the value is computed and compared
+    dtype: torch.dtype  # in which it is returned
 
     @property
-    def working_dtype(self) -> torch.dtype:
-        """That in which the value is computed and compared."""
-        return torch.float32 if self.dtype.itemsize < 4 else self.dtype
+    def gives_values(self) -> bool:
+        return self.keep_value or self.channels.threshold is None
 
 
 Run = Callable[[Any, BitTensor, Any, Tensor | None], Result]

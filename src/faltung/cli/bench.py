@@ -129,8 +129,6 @@ def bench(
         files.check_writable("--json", json)
     if own_kernels and family != Family.DENSE:
         raise ArgumentError("--own-kernels goes with dense: faltung bench dense --own-kernels")
-    if family == Family.BINARY and settings.device.type != "cpu":
-        raise ArgumentError("binary has kernels for a CPU alone: faltung bench binary --device cpu")
     algorithm = "implicit_gemm" if own_kernels else "auto"
     own = _Own(filter, stride, dilation, multiplier, outputs, groups, dtype)
     if family == Family.FILTER and (shape or is_sweep):

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from faltung.conv import plans, select, with_onednn, with_torch
 from faltung.conv.arguments import Arguments
-from faltung.conv.derived import DerivedWeights
 from faltung.conv.problem import Pass, Problem, Run
+from faltung.runtime.derived import DerivedWeights
 from faltung.runtime.kept import Kept
 from faltung.runtime.layout import Operand, in_format
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from faltung.conv.derived import DerivedWeights, Source
 from faltung.conv.epilogue import Activation
+from faltung.runtime.derived import DerivedWeights, Source
 from faltung.runtime.layout import Operand, Shape
 
 Run = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]

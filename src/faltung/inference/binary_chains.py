@@ -17,6 +17,7 @@ from faltung.inference import affine, nodes
 from faltung.inference.affine import Affine
 from faltung.inference.chains import Chain
 
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _RESHAPES = ("flatten", "reshape", "view", "_unsafe_view")
 
 
@@ -47,8 +48,7 @@ def chain_from(node: Node) -> BinaryChain | None:
         return None
     given = dict(nodes.evaluate(given))
     weight, bias = given.pop("weight"), given.pop("bias")
-    is_usable = result.is_cpu and result.dtype == torch.float32 and result.dim() == weight.dim()
-    if not is_usable or given.pop("groups", 1) > 1:
+    if result.dtype not in _DTYPES or result.dim() != weight.dim() or given.pop("groups", 1) > 1:
         return None
     name = f"conv {weight.shape[2]}x{weight.shape[3]}" if given else "linear"
     options = {key: tuple(x) if isinstance(x, list) else x for key, x in given.items()}

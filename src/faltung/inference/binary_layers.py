@@ -26,7 +26,9 @@ class BinaryLayer(torch.nn.Module):
         self.weight, self.steps, self._affine = binary.pack(chain.weight), chain.steps, chain.affine
         self._gives_rows = nodes.traced(chain.nodes[0]).dim() == 2
         self._is_linear = not chain.residual and "slope" not in chain.options
-        self.options: dict[str, Any] = dict(chain.options)
+        self.options: dict[str, Any] = dict(
+            chain.options, dtype=nodes.traced(chain.nodes[-1]).dtype
+        )
         self._set(scale=chain.affine.scale.float(), bias=chain.affine.shift.float())
         if "slope" in self.options:
             self._set(slope=torch.as_tensor(self.options["slope"], dtype=torch.float32))
@@ -34,7 +36,9 @@ class BinaryLayer(torch.nn.Module):
     def _set(self, **per_channel: Tensor) -> None:
         """In the form that a call takes without converting it."""
         for name, values in per_channel.items():
-            self.options[name] = values.expand(self.weight.shape[0]).contiguous()
+            self.options[name] = (
+                values.to(self.weight.device).expand(self.weight.shape[0]).contiguous()
+            )
 
     def forward(self, input: Any, residual: Tensor | None) -> Any:
         if len(self.weight.shape) == 2:
@@ -51,7 +55,7 @@ class BinaryLayer(torch.nn.Module):
             # The sums can stay whole. Only the sign of a gain decides which one a pool picks.
             scale, shift = self._affine
             del self.options["bias"], self.options["scale"]
-            if "pool" in self.options:
+            if "pool" in self.options and (scale <= 0).any():
                 self._set(scale=scale.sign().int())
                 scale = scale.abs()
             after = Affine(scale, shift).then(after)
@@ -73,7 +77,7 @@ def pool_before_signs(graph: fx.Graph) -> None:
     """The largest sign is the sign of the largest, and in that order a layer can take both in."""
     for sign in graph.find_nodes(op="call_function", target=torch.ops.faltung.sign.default):
         pool = nodes.only_user(sign)
-        if pool and nodes.operation(pool) == "max_pool2d" and nodes.traced(pool).is_cpu:
+        if pool and nodes.operation(pool) == "max_pool2d":
             pool.replace_input_with(sign, sign.all_input_nodes[0])
             pool.replace_all_uses_with(sign)
             sign.update_arg(0, pool)

@@ -12,7 +12,7 @@ import torch
 from faltung.runtime import nvrtc, words
 
 _OLDEST_CAPABILITY = (8, 0)
-_POINTER_WRITERS = [Struct(f"{count}Q").pack_into for count in range(8)]
+_POINTER_WRITERS = [Struct(f"{count}Q").pack_into for count in range(12)]
 
 
 class Gpu(NamedTuple):

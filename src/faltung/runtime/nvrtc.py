@@ -11,6 +11,7 @@ from faltung.runtime import cache
 
 INCLUDE = Path(__file__).parent / "include"
 _TYPE_NAMES = {
+    None: "void",
     torch.float64: "double",
     torch.float32: "float",
     torch.float16: "Half",
@@ -35,7 +36,7 @@ class Program(NamedTuple):
 
     @classmethod
     def of(cls, path: Path, **constants: object) -> "Program":
-        """Make `constants` known to the file: dtypes as types, named tuples as structs."""
+        """Make `constants` known to the file: dtypes or None as types, named tuples as structs."""
         return cls(path, "\n".join(_declare(*constant) for constant in constants.items()))
 
     @property
@@ -48,7 +49,7 @@ class Program(NamedTuple):
 
 
 def _declare(name: str, value: Any) -> str:
-    if isinstance(value, torch.dtype):
+    if isinstance(value, torch.dtype | None):
         return f"using {name} = {_TYPE_NAMES[value]};"
     if isinstance(value, enum.Enum):
         kind = type(value)
@@ -83,7 +84,8 @@ def _compile(program: Program, architecture: str) -> bytes:
     from cuda.bindings import nvrtc
 
     options = [
-        f"--gpu-architecture={architecture}",
+        # Only sm_90a has Hopper's own instructions.
+        f"--gpu-architecture={architecture}{'a' * (architecture == 'sm_90')}",
         "--std=c++17",
         "--device-as-default-execution-space",
         f"--include-path={INCLUDE}",

@@ -22,9 +22,7 @@ _DRAWS: dict[str, Callable[[Script], Trial]] = {
 
 def kinds(device: torch.device) -> list[str]:
     """Those that have kernels there."""
-    return [
-        kind for kind in _DRAWS if kind != ("binary" if device.type == "cuda" else "implicit_gemm")
-    ]
+    return [kind for kind in _DRAWS if device.type == "cuda" or kind != "implicit_gemm"]
 
 
 def trials(chosen: Sequence[str], seed: int, device: torch.device) -> Iterator[tuple[str, Trial]]:

@@ -25,7 +25,7 @@ def draw(script: Script) -> Trial:
     given = [name for name in ("scale", "bias", "slope", "threshold") if script.pick(False, True)]
     for name in given:
         script.tensor(name, (outputs,), torch.float32, _EIGHTHS)
-    options = {
+    options: dict[str, Any] = {
         "stride": pair(1, 3),
         "padding": [pair(0, 3), pair(0, 3)],
         "dilation": dilation,
@@ -36,7 +36,9 @@ def draw(script: Script) -> Trial:
     def error(names: Names) -> float:
         operands = names["input"], names["weight"]
         channels = Channels(*map(names.get, Channels._fields))
-        problem, tensors = arguments.check((*options.values(),), False, *operands, channels, None)
+        problem, tensors = arguments.check(
+            (*options.values(),), False, None, *operands, channels, None
+        )
         results: Any = (names["result"], reference.run(problem, *operands, tensors, None))
         result, expected = (each.unpack() if "threshold" in given else each for each in results)
         return float((result != expected).double().mean())

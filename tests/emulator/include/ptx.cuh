@@ -7,6 +7,7 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <deque>
@@ -21,7 +22,7 @@
 #define __grid_constant__
 #define __shared__ static
 
-using std::fmax, std::fmin, std::min, std::rint;
+using std::ceil, std::fmax, std::fmin, std::max, std::min, std::rint;
 
 namespace emulator {
 
@@ -76,9 +77,15 @@ void launch(void (*kernel)(Pointers, Job, Values...), unsigned blocks, unsigned 
 inline void __syncthreads() { emulator::wait_at(emulator::block_barrier, emulator::threads.size()); }
 inline void __syncwarp() { emulator::wait_at(emulator::warp_barriers[threadIdx.x / 32], 32); }
 inline float __fdividef(float a, float b) { return a / b; }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __double2float_ru(double x) { return float(x) < x ? std::nextafter(float(x), INFINITY) : x; }
+inline int __popc(unsigned word) { return __builtin_popcount(word); }
+inline unsigned __funnelshift_l(unsigned low, unsigned high, int by) { return high << by | low >> (32 - by); }
 inline float larger(float a, float b) { return a > b || std::isnan(a) ? a : b; }
 inline void forget_memory() {}
 template <class Value> Value load_read_only(const Value* address) { return *address; }
+inline int opaque(int value) { return value; }
+template <class Value> Value load_or_zeros(const Value* address, bool wanted) { return wanted ? *address : Value(); }
 template <class Value> Value* settled(Value* address) { return address; }
 
 template <int bytes>
@@ -177,6 +184,10 @@ inline void load_matrices(unsigned (&words)[4], const void* address, bool transp
 
 }  // namespace emulator
 
+inline int __shfl_xor_sync(unsigned, int value, int mask) {
+  return emulator::exchange(value)[threadIdx.x % 32 ^ mask];
+}
+
 inline void load_matrices(unsigned (&words)[4], const void* row) {
   emulator::load_matrices(words, row, false);
 }
@@ -217,5 +228,18 @@ inline void multiply_add(Tf32, float (&sums)[4], unsigned a0, unsigned a1, unsig
   for (int i = 0; i < 4; ++i) {
     for (int k = 0; k < 8; ++k)
       sums[i] += shares[4 * row + k % 4].a[i / 2][k / 4] * shares[4 * (col + i % 2) + k % 4].b[k / 4];
+  }
+}
+
+struct Bits {};
+
+inline void multiply_add(Bits, int (&sums)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3,
+                         unsigned b0, unsigned b1) {
+  struct Share { unsigned a[2][2], b[2]; };
+  const Share* shares = emulator::exchange(Share{{{a0, a2}, {a1, a3}}, {b0, b1}});
+  const int row = threadIdx.x % 32 / 4, col = threadIdx.x % 4 * 2;
+  for (int i = 0; i < 4; ++i) {
+    for (int k = 0; k < 8; ++k)
+      sums[i] += __popc(shares[4 * row + k % 4].a[i / 2][k / 4] & shares[4 * (col + i % 2) + k % 4].b[k / 4]);
   }
 }

@@ -1,13 +1,14 @@
 """Register tiles, tasks and the host side of kernel.py."""
 
 import array
-import math
+import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from faltung.binary import operands
 from faltung.binary.bits import WORD_BITS, BitTensor
 from faltung.binary.cpu import kernel, weights
 from faltung.binary.cpu.job import (
@@ -22,7 +23,6 @@ from faltung.binary.cpu.job import (
 )
 from faltung.binary.problem import Problem, Result, Run
 from faltung.runtime import cpu
-from faltung.runtime.layout import Operand
 from faltung.runtime.sizes import ceil_div, even_patch, round_up
 
 _LARGEST_BLOCK = 48  # pixels
@@ -60,67 +60,65 @@ def prepare(problem: Problem, threads: int) -> Run:
         < _LEAST_SHARED_WORK
     ):
         threads = 1
-    block, run_length = _share_out(
-        form, geometry.samples * math.prod(geometry.pooled_size), threads
-    )
+    block, run_length = _share_out(form, geometry.pixels, threads)
     scratch = round_up(form.table_items + block * (2 * SUM_PITCH + form.depth), _PAGE)
-    (sample_stride, *strides), as_residual = _residual(problem)
+    (sample_stride, *strides), as_residual = operands.residual(problem, problem.working_dtype)
     axes = [
         Axis(axis.size, axis.length, pooled, axis.stride, axis.before, stride)
         for axis, pooled, stride in zip((rows, cols), geometry.pooled_size, strides, strict=True)
     ]
-    pixels = geometry.samples * math.prod(geometry.pooled_size)
     pool = min(geometry.pool, max(rows.length, cols.length))  # A larger one would only repeat.
-    sizes = (pixels, pool, geometry.pad_value + 1, block, run_length, scratch)
+    sizes = (geometry.pixels, pool, geometry.pad_value + 1, block, run_length, scratch)
     fixed = cpu.pack((*axes, sample_stride, *sizes))
     launch = cpu.load(kernel.binary, Job, form, torch.float32, cpu.vector_popcount())
 
-    outside = 0 if problem.has_bits else geometry.pad_value
+    outside = geometry.pad_value if problem.floats else 0
     blank = torch.full((cols.taps * form.items,), outside, dtype=torch.float32, device=_CPU)
-    order = (problem.has_bits, form.registers.vectors * cpu.processor().lanes)
-    size = () if geometry.is_linear else geometry.pooled_size
-    words = Operand(
-        (geometry.samples, *size, ceil_div(form.outputs, WORD_BITS)), (), torch.int32, _CPU
-    )
-    values = Operand((geometry.samples, form.outputs, *size), (), problem.working_dtype, _CPU)
-    new_words, new_values = words.dense(False).allocator(), values.dense(True).allocator()
-    has_bits, gives_bits = problem.has_bits, problem.channels.threshold is not None
+    has_bits, panel = problem.floats is None, form.registers.vectors * cpu.processor().lanes
+    arrange = functools.partial(weights.filters, form, panel)
+    add_up = functools.partial(weights.tap_sums, form)
+    new_words, new_values = operands.allocators(problem, problem.working_dtype)
 
     def run(input: Any, weight: BitTensor, channels: Sequence[Any], residual: Any) -> Result:
-        if (arranged := weight._derived.get(order)) is None:
-            arranged = weight._derived[order] = weights.arrange(weight, form, order[1])
+        filters = weight._derived.get((has_bits, panel), arrange, weight)
+        tap_sums = weight._derived.get(panel, add_up, weight)
         source = input._words if has_bits else input.detach().float().movedim(1, -1).contiguous()
-        words = new_words() if gives_bits else None
-        values: Any = new_values() if form.gives_values else None
-        tensors = (source, blank, *arranged, *channels, as_residual(residual), words, values)
+        words, values = new_words(), new_values()
+        tensors = (
+            source,
+            blank,
+            filters,
+            tap_sums,
+            *channels,
+            as_residual(residual),
+            words,
+            values,
+        )
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         launch(array.array("q", [*addresses, _scratch(threads * scratch)]) + fixed, threads)
-        if words is None:
-            return values.to(problem.dtype)
-        bits = BitTensor(words, form.outputs)
-        return bits if values is None else (bits, values.to(problem.dtype))
+        values = None if values is None else values.to(problem.dtype)
+        return operands.result(words, values, form.outputs)
 
     return run
 
 
 def _form(problem: Problem) -> Form:
-    geometry, product = problem.geometry, choose_product(problem.has_bits)
-    pixels = geometry.samples * math.prod(geometry.pooled_size)
-    registers = choose_registers(product, pixels, geometry.outputs)
+    geometry, product = problem.geometry, choose_product(problem.floats is None)
+    registers = choose_registers(product, geometry.pixels, geometry.outputs)
     return Form(
         product,
         registers,
         geometry.inputs,
-        ceil_div(geometry.inputs, WORD_BITS) if problem.has_bits else geometry.inputs,
+        geometry.inputs if problem.floats else ceil_div(geometry.inputs, WORD_BITS),
         geometry.outputs,
         round_up(geometry.outputs, _unit(registers)),
         (geometry.rows.taps, geometry.cols.taps),
         (geometry.rows.dilation, geometry.cols.dilation),
-        has_floats=problem.dtype.is_floating_point,
+        has_floats=problem.working_dtype.is_floating_point,
         dtypes=tuple(each and each.dtype for each in problem.channels),
         has_residual=problem.residual is not None,
         has_pool=geometry.pool > 1,
-        gives_values=problem.keep_value or problem.channels.threshold is None,
+        gives_values=problem.gives_values,
     )
 
 
@@ -136,21 +134,6 @@ def _share_out(form: Form, pixels: int, threads: int) -> tuple[int, int]:
     block = round_up(even_patch(pixels, most, tile), tile)
     runs = ceil_div(_TASKS_PER_THREAD * threads, ceil_div(pixels, block))
     return block, min(round_up(ceil_div(form.outputs, runs), _unit(form.registers)), LONGEST_RUN)
-
-
-def _residual(problem: Problem) -> tuple[tuple[int, ...], Callable[[Any], Any]]:
-    """Its strides along samples, rows and columns, once its channels lie next to each other."""
-    if (given := problem.residual) is None:
-        return (0, 0, 0), lambda residual: None
-    axes = len(problem.geometry.sums_shape)
-    samples, _, *size = (1,) * (axes - len(given.shape)) + given.shape
-    wanted = given._replace(dtype=problem.working_dtype)
-    wanted = wanted.dense(True, (samples, problem.geometry.outputs, *size))
-    sample, _, rows, cols, *_ = (*wanted.broadcast(problem.geometry.sums_shape).strides, 0, 0)
-    if (given.shape, given.dtype) == (wanted.shape, wanted.dtype) and given.is_dense(True):
-        return (sample, rows, cols), lambda residual: residual
-    new_copy = wanted.allocator()
-    return (sample, rows, cols), lambda residual: new_copy().copy_(residual.detach())
 
 
 def _scratch(items: int) -> int:

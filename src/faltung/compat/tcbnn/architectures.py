@@ -44,7 +44,7 @@ def _resnet(stem: Layer, *widths: int) -> list[Layer]:
         for stride in (2 if stage else 1, 1):
             second = Layer(width, adds_shortcut=True, saves_shortcut=True)
             layers += [Layer(width, stride=stride), second]
-    return layers
+    return [*layers[:-1], layers[-1]._replace(saves_shortcut=False)]
 
 
 _ALEXNET = [Layer(64, 11, 4, 2), Layer(192, 5, pool=2), Layer(384), Layer(256), Layer(256, pool=2)]

@@ -18,6 +18,9 @@ from faltung.compat.tcbnn.architectures import Placed
 from faltung.errors import ArgumentError
 from faltung.runtime import files
 
+# Their traffic bounds a ResNet's speed. It holds all sums of pixels within ±100.
+_SHORTCUT_TYPE = torch.int16
+
 
 class _Layer(nn.Module):
     vectors: Tensor
@@ -40,8 +43,9 @@ class _Layer(nn.Module):
             pool=layer.pool,
             threshold=self.vectors[0],
             keep_value=layer.saves_shortcut,
+            dtype=_SHORTCUT_TYPE,
         )
-        return (result[0], result[1].int()) if layer.saves_shortcut else (result, shortcut)
+        return result if layer.saves_shortcut else (result, shortcut)
 
     def _fitted(self, shortcut: Any) -> Tensor:
         """A stage that widens also halves the map. The new channels get no shortcut."""

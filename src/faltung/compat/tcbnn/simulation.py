@@ -22,8 +22,11 @@ def in_floats(network: Network, dtype: torch.dtype) -> Callable[[Tensor], Tensor
         shortcut = maps
         for module, weight in zip(layers, weights, strict=True):
             layer, (before, after) = module.placed.layer, module.placed.padding
-            # Where the padding is uneven, a stride leaves the surplus unread.
-            sums = F.conv2d(maps, weight, None, layer.stride, max(before, after))
+            if layer.taps is None:
+                rows = (each.movedim(1, -1).flatten(1) for each in (maps, weight))
+                sums = F.linear(*rows)[..., None, None]
+            else:  # Where the padding is uneven, a stride leaves the surplus unread.
+                sums = F.conv2d(maps, weight, None, layer.stride, max(before, after))
             vectors = module.vectors.to(dtype)[..., None, None]
             if module.placed.is_last:
                 break

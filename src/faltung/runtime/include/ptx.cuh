@@ -1,4 +1,4 @@
-// The instructions that plain C++ cannot express. The tests' emulator replaces this file alone.
+// The instructions that plain C++ cannot express. The tests' emulator replaces this file.
 #pragma once
 
 #define UNROLL _Pragma("unroll")
@@ -48,6 +48,29 @@ Value* settled(Value* address) {
   asm("" : "+l"(address));
   __builtin_assume(__isGlobal(address));
   return address;
+}
+
+inline int opaque(int value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
+// Loads 2 to 16 bytes if they are `wanted`. From an `if`, the compiler would make a copy under the
+// same condition, and its few predicate registers would then bound the loads in flight.
+template <class Value>
+Value load_or_zeros(const Value* address, bool wanted) {
+  unsigned words[4] = {};
+#define LOAD(type_and_target) \
+  asm("{ .reg .pred wanted; setp.ne.b32 wanted, %5, 0; @wanted ld.global.nc." type_and_target ", [%4]; }" \
+      : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3]) : "l"(address), "r"((int)wanted))
+  if constexpr (sizeof(Value) == 2) LOAD("u16 %0");
+  if constexpr (sizeof(Value) == 4) LOAD("u32 %0");
+  if constexpr (sizeof(Value) == 8) LOAD("v2.u32 {%0, %1}");
+  if constexpr (sizeof(Value) == 16) LOAD("v4.u32 {%0, %1, %2, %3}");
+#undef LOAD
+  Value value;
+  memcpy(&value, words, sizeof(value));
+  return value;
 }
 
 // Loads 4, 8 or 16 bytes through the read-only (texture) cache. No thread may write them meanwhile.
@@ -149,5 +172,16 @@ inline void multiply_add(Tf32, float (&sums)[4], unsigned a0, unsigned a1, unsig
   asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+// The same for bits, 32 to a word: a product is their AND.
+struct Bits {};
+
+inline void multiply_add(Bits, int (&sums)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3,
+                         unsigned b0, unsigned b1) {
+  asm("mma.sync.aligned.m16n8k256.row.col.s32.b1.b1.s32.and.popc "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }

@@ -7,6 +7,10 @@ constexpr int kWarpSize = 32;
 
 template <class First, class Second> constexpr bool kIsSame = false;
 template <class Type> constexpr bool kIsSame<Type, Type> = true;
+template <bool is_first, class First, class Second> struct Chosen { using Type = First; };
+template <class First, class Second> struct Chosen<false, First, Second> { using Type = Second; };
+template <bool is_first, class First, class Second> using Choice = typename Chosen<is_first, First, Second>::Type;
+
 template <class Scalar> constexpr bool kIsHalf = kIsSame<Scalar, Half> || kIsSame<Scalar, BFloat16>;
 template <class Scalar>
 constexpr bool kIsInteger = !kIsHalf<Scalar> && !kIsSame<Scalar, float> && !kIsSame<Scalar, double>;

@@ -15,15 +15,21 @@ class DerivedWeights:
     def __init__(self) -> None:
         self._copies: dict[Hashable, Tensor] = {}
 
+    def get(self, form: Hashable, derive: Callable[[Source], Tensor], source: Source) -> Tensor:
+        if (copy := self._copies.get(form)) is None:
+            copy = self._copies.setdefault(form, _finished(derive(source)))
+        return copy
+
     def keeping(
         self, form: Hashable, derive: Callable[[Source], Tensor]
     ) -> Callable[[Source], Tensor]:
+        """`get`, without the lookup after its first call."""
         copy = self._copies.get(form)
 
         def derive_once(source: Source) -> Tensor:
             nonlocal copy
             if copy is None:
-                copy = self._copies.setdefault(form, _finished(derive(source)))
+                copy = self.get(form, derive, source)
             return copy
 
         return derive_once
