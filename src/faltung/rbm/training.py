@@ -151,19 +151,22 @@ class Trainer:
         layer, schedule = self.layer, self.schedule
         positions = layer.hidden_shape[1:]
         windows = len(visible) * math.prod(positions)
+        # Both phases in one batch, the second negated, so that one product gives their difference.
+        signed = torch.cat([hidden, dreamt_hidden])
+        phases = signed.unflatten(0, (2, len(visible)))
+        phases[1].neg_()
         kept: Tensor | float = 1.0  # the share of windows that count
         scale: Tensor | float = 1.0
         if schedule.masked and isinstance(layer, ConvRBM):
             mask = layer._sees_data(visible)
-            hidden, dreamt_hidden = hidden.mul_(mask), dreamt_hidden.mul_(mask)
+            phases.mul_(mask)
             kept = mask.mean(dtype=visible.dtype)
             scale = torch.where(kept > 0, 1 / kept, 1)
 
-        weight = layer._correlate(visible, hidden).sub_(layer._correlate(dreamt, dreamt_hidden))
+        weight = layer._correlate(torch.cat([visible, dreamt]), signed)
         weight.sub_(layer.weight, alpha=schedule.decay * windows).mul_(scale / windows)
-        axes = (0, *range(2, hidden.dim()))
-        mean = hidden.mean(axes)
+        mean, negated_dreamt_mean = phases.mean((1, *range(3, phases.dim())))
         excess = mean - schedule.sparsity * kept  # Windows that are left out count as on target.
-        hidden_bias = (mean - dreamt_hidden.mean(axes) - schedule.sparsity_cost * excess) * scale
+        hidden_bias = (mean + negated_dreamt_mean - schedule.sparsity_cost * excess) * scale
         side = math.prod(positions) ** (1 / len(positions)) if positions else 1
         return Parameters(weight, hidden_bias, (visible - dreamt).mean(0) / side)
