@@ -20,7 +20,7 @@ LEVELS = (
     {"compat", "distributed", "inference", "nn", "rbm"},
     {"binary", "ndimage"},
     {"conv"},
-    {"options"},
+    {"options", "pooling"},
     {"runtime"},
     {"errors"},
 )

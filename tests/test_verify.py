@@ -33,7 +33,7 @@ def test_a_default_run_on_a_gpu_reaches_every_kernel(monkeypatch):
         for _, trial in itertools.islice(verify.trials(verify.kinds(gpu), 0, gpu), 200):
             exec(trial.source.replace('"cuda"', '"cpu"'), {})
     names = {getattr(program, "name", None) or program.kernel.__name__ for program in programs}
-    files = set(cache.PACKAGE.glob("**/*.cu")) - set(cache.PACKAGE.glob("inference/*.cu"))
+    files = set(cache.PACKAGE.glob("**/*.cu")) - set(cache.PACKAGE.glob("pooling/*.cu"))
     assert names == {path.stem for path in files} | {"apply", "weights", "add_parts", "reorder"}
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 from emulator import interpreter
-from faltung.binary import gpu as gpu_binary
+from faltung import pooling
 from faltung.binary import plans as binary_plans
 from faltung.binary.gpu import packing
 from faltung.conv import depthwise, implicit_gemm, plans, winograd
@@ -75,7 +75,7 @@ def emulating(launch=Launch, triton_launch=interpreter.Launch):
         mock.patch.object(implicit_gemm, "_SHARING_DEVICES", ("cpu", "cuda", "meta")),
         mock.patch.dict(implicit_gemm._DTYPES, cpu=implicit_gemm._DTYPES["cuda"]),
         mock.patch.object(tritons, "Launch", triton_launch),
-        mock.patch.object(gpu_binary, "serves", lambda device: device.type == "cpu"),
+        mock.patch.object(cuda, "serves", lambda device: device.type == "cpu"),
         mock.patch.object(sweep, "backend", return_value=gpu_filters),
         mock.patch.dict(depthwise._DTYPES, cpu=depthwise._DTYPES["cuda"]),
         mock.patch.multiple(cuda, Launch=launch, describe=lambda device: GPU),
@@ -108,5 +108,6 @@ def forget_plans():
     binary_plans._plans.clear()
     binary_plans._prepare.cache_clear()
     packing._prepare.cache_clear()
+    pooling.kernel_for.cache_clear()
     passes._prepare_once.cache_clear()
     sweep._plan.cache_clear()

@@ -1,4 +1,4 @@
-"""The GPU's max pooling, which must equal torch's to the bit."""
+"""The GPU's pooling, which must equal torch's to the bit."""
 
 import math
 
@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from helpers import lay_out
 
-from faltung.inference import pooling
-from faltung.inference.pooling import Axis, MaxPool
+import faltung
+from faltung.inference.pooling import PoolLayer
+from faltung.pooling import Axis, Pool, kernel_for
+from faltung.runtime.layout import Operand
 
 
 @pytest.mark.parametrize(
@@ -24,7 +26,29 @@ from faltung.inference.pooling import Axis, MaxPool
 def test_max_pool(gpu_kernels, rows, cols, channels, dtype, layout):
     input = torch.randn(3, channels, 9, 14).to(gpu_kernels.device, dtype) - 2
     input[0, 0, 4, 4], input[1, 1, :3, :3] = math.nan, -math.inf
-    pooling._prepare.cache_clear()
-    result = MaxPool(rows, cols)(lay_out(input, layout))
+    result = PoolLayer(Pool(rows, cols))(lay_out(input, layout))
     expected = F.max_pool2d(input, *zip(rows, cols, strict=True))
     torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("pool", "is_ours"),
+    [
+        (torch.nn.AvgPool2d(2), True),
+        (torch.nn.AvgPool2d((3, 2), (1, 3)), True),
+        (torch.nn.AvgPool2d(3, 2, 1), False),
+        (torch.nn.AvgPool2d(2, ceil_mode=True), False),
+        (torch.nn.AvgPool2d(2, divisor_override=3), False),
+    ],
+)
+def test_frozen_average_pools(gpu_kernels, pool, is_ours):
+    input = lay_out(torch.randn(3, 12, 9, 14, device=gpu_kernels.device), "last")
+    frozen = faltung.freeze(pool, input)
+    torch.testing.assert_close(frozen(input), pool(input))
+    assert ("average pool  own kernel" in repr(frozen)) == is_ours
+
+
+def test_added_channels_are_zeros(gpu_kernels):
+    input = lay_out(torch.randn(3, 8, 6, 4, device=gpu_kernels.device) * 9000, "last").short()
+    run = kernel_for(Pool(Axis(2, 2, 0), Axis(2, 2, 0), added=4), Operand.at(input))
+    assert torch.equal(run(input), F.pad(F.max_pool2d(input.float(), 2), (0, 0, 0, 0, 0, 4)))

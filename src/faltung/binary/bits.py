@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from faltung.binary import gpu
 from faltung.binary.gpu import packing
 from faltung.errors import ArgumentError
+from faltung.runtime import cuda
 from faltung.runtime.derived import DerivedWeights
 from faltung.runtime.sizes import ceil_div
 from faltung.runtime.watchers import are_plain
@@ -78,7 +78,7 @@ def pack(x: Tensor) -> BitTensor:
         raise ArgumentError(f"x must be dense, with channels on axis 1, not {x.layout} {x.shape}")
     if x.is_complex() or not x.dtype.is_signed:
         raise ArgumentError(f"x must have a real dtype with a sign, not {x.dtype}")
-    if gpu.serves(x.device) and x.dtype in packing.DTYPES and are_plain(x) and x.numel():
+    if cuda.serves(x.device) and x.dtype in packing.DTYPES and are_plain(x) and x.numel():
         return BitTensor(packing.words_of(x), x.shape[1])
     return from_truths(x >= 0)
 

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from faltung.binary import arguments, gpu, reference
+from faltung.binary import arguments, reference
 from faltung.binary.bits import BitTensor
 from faltung.binary.gpu import launch as gpu_launch
 from faltung.binary.problem import Channels, Problem, Result, Run
+from faltung.runtime import cuda
 from faltung.runtime.kept import Kept
 from faltung.runtime.watchers import ORDINARY_TYPES
 
@@ -61,7 +62,7 @@ def _prepare(problem: Problem, threads: int) -> Run:
 def _with_kernel(problem: Problem, threads: int) -> Run | None:
     if problem.working_dtype == torch.float64:
         return None
-    if gpu.serves(problem.device):
+    if cuda.serves(problem.device):
         return gpu_launch.prepare(problem)
     if problem.device.type != "cpu":
         return None

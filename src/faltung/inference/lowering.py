@@ -18,7 +18,7 @@ class Fused(NamedTuple):
 
     path: str
     steps: list[str]
-    layer: PreparedConv | binary_layers.BinaryLayer | linear.Linear | pooling.MaxPool
+    layer: PreparedConv | binary_layers.BinaryLayer | linear.Linear | pooling.PoolLayer
 
 
 class Layers:
@@ -72,7 +72,7 @@ def lower(module: fx.GraphModule, layers: Layers) -> list[Fused]:
             new = Fused(nodes.module_path(node), steps, linear.Linear(layer))
             replace([node, user] if user else [node], new, (nodes.arguments(node)["input"],))
         elif pool := pooling.layer_for(node):
-            new = Fused(nodes.module_path(node), ["max pool"], pool)
+            new = Fused(nodes.module_path(node), pool.steps, pool)
             replace([node], new, (node.all_input_nodes[0],))
     graph.eliminate_dead_code(_must_stay)
     binary_layers.keep_bits(module)

@@ -1,10 +1,4 @@
-"""Max pooling on a GPU. Torch's kernel also writes indices, which only training needs."""
-
-import functools
-import math
-from collections.abc import Callable
-from pathlib import Path
-from typing import NamedTuple
+"""The pooling layers of a frozen graph that have a kernel."""
 
 import torch
 import torch.nn.functional as F
@@ -12,75 +6,38 @@ from torch import Tensor
 from torch.fx import Node
 
 from faltung.inference import nodes
-from faltung.runtime import cuda, nvrtc
-from faltung.runtime.layout import WIDEST_ACCESS, Operand
-from faltung.runtime.sizes import ceil_div
-
-_DEVICES = ("cuda",)
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-_THREADS = 256
-_MOST_TAPS = 25  # which are unrolled
-_MOST_PLANS = 512
+from faltung.pooling import Axis, Pool, kernel_for
+from faltung.runtime.layout import Operand
 
 
-class Axis(NamedTuple):
-    taps: int
-    stride: int
-    padding: int
+class PoolLayer(torch.nn.Module):
+    """`max_pool2d` or `avg_pool2d`. Maps that the kernel does not take go to torch."""
 
-
-class MaxPool(torch.nn.Module):
-    """`max_pool2d`. Maps that are not dense and channels last, or are huge, go to torch."""
-
-    def __init__(self, rows: Axis, cols: Axis) -> None:
+    def __init__(self, pool: Pool) -> None:
         super().__init__()
-        self.axes = (rows, cols)
+        self.pool, self.steps = pool, ["average pool" if pool.is_mean else "max pool"]
         self.algorithms: dict[str, None] = {}  # Its keys are those that have run.
 
     def forward(self, input: Tensor) -> Tensor:
-        algorithm, run = _prepare(self.axes, Operand.at(input))
-        self.algorithms[algorithm] = None
-        return run(input)
+        run = kernel_for(self.pool, Operand.at(input))
+        self.algorithms["own kernel" if run else "torch"] = None
+        if run:
+            return run(input)
+        taps, stride, padding = zip(self.pool.rows, self.pool.cols, strict=True)
+        return (F.avg_pool2d if self.pool.is_mean else F.max_pool2d)(input, taps, stride, padding)
 
 
-def layer_for(node: Node) -> MaxPool | None:
+def layer_for(node: Node) -> PoolLayer | None:
     """One that does what the node does, if there is any."""
-    if nodes.operation(node) != "max_pool2d":
+    if nodes.operation(node) not in ("max_pool2d", "avg_pool2d"):
         return None
     given, result = nodes.arguments(node), nodes.traced(node)
     options = (given["kernel_size"], given["stride"] or given["kernel_size"], given["padding"])
-    is_plain = not given["ceil_mode"] and set(given["dilation"]) == {1}
+    is_plain = set(given.get("dilation", [1])) == {1} and not given.get("divisor_override")
     is_fixed = all(isinstance(number, int) for option in options for number in option)
-    is_ours = result.device.type in _DEVICES and result.dtype in _DTYPES and result.dim() == 4
-    if not (is_plain and is_fixed and is_ours) or cuda.unavailable(result.device):
+    if not (is_plain and is_fixed and result.is_floating_point()) or given["ceil_mode"]:
         return None
     rows, cols = (Axis(*(option[index] for option in options)) for index in (0, -1))
-    return MaxPool(rows, cols) if rows.taps * cols.taps <= _MOST_TAPS else None
-
-
-@functools.lru_cache(_MOST_PLANS)
-def _prepare(axes: tuple[Axis, Axis], source: Operand) -> tuple[str, Callable[[Tensor], Tensor]]:
-    samples, channels, *size = source.shape
-    lengths = [
-        (n + 2 * a.padding - a.taps) // a.stride + 1 for n, a in zip(size, axes, strict=True)
-    ]
-    target = source.dense(True, (samples, channels, *lengths))
-    counts = (math.prod(source.shape), math.prod(target.shape))
-    is_usable = source.is_dense(channels_last=True) and not source.misalignment
-    if not is_usable or not 0 < min(counts) <= max(counts) < 2**31:
-        taps, stride, padding = zip(*axes, strict=True)
-        return "torch", lambda input: F.max_pool2d(input, taps, stride, padding)
-    pack = math.gcd(channels, WIDEST_ACCESS // source.dtype.itemsize)
-    constants = {"Scalar": source.dtype, "kPack": pack, "kThreads": _THREADS}
-    path = Path(__file__).with_name("max_pool.cu")
-    program = nvrtc.Program.of(path, Rows=axes[0], Cols=axes[1], **constants)
-    threads, new_target = counts[1] // pack, target.allocator()
-    job = (threads, channels // pack, *size, *lengths)
-    launch = cuda.Launch(program, source.device, ceil_div(threads, _THREADS), _THREADS, job)
-
-    def run(input: Tensor) -> Tensor:
-        result = new_target()
-        launch(input.data_ptr(), result.data_ptr())
-        return result
-
-    return "own kernel", run
+    pool = Pool(rows, cols, is_mean=nodes.operation(node) == "avg_pool2d")
+    is_ours = result.dim() == 4 and pool.has_kernel(result.device, result.dtype)
+    return PoolLayer(pool) if is_ours else None

@@ -35,6 +35,10 @@ def unavailable(device: torch.device) -> str | None:
     return None
 
 
+def serves(device: torch.device) -> bool:
+    return device.type == "cuda" and unavailable(device) is None
+
+
 @functools.cache
 def describe(device: torch.device) -> Gpu:
     card: Any = torch.cuda.get_device_properties(device)

@@ -184,10 +184,6 @@ inline void load_matrices(unsigned (&words)[4], const void* address, bool transp
 
 }  // namespace emulator
 
-inline int __shfl_xor_sync(unsigned, int value, int mask) {
-  return emulator::exchange(value)[threadIdx.x % 32 ^ mask];
-}
-
 inline void load_matrices(unsigned (&words)[4], const void* row) {
   emulator::load_matrices(words, row, false);
 }

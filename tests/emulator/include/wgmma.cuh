@@ -20,22 +20,22 @@ inline float product(Tf32, unsigned a, unsigned b) {
   return __uint_as_float(a & 0xffffe000u) * __uint_as_float(b & 0xffffe000u);
 }
 
-template <class Factor, class Sum>
-void start_product(Sum (*sums)[4], int blocks, const unsigned* left, SharedMatrix right, bool adds) {
-  products[threadIdx.x].push_back([=] {
-    const auto* quad = exchange(std::array{left[0], left[1], left[2], left[3]}) + threadIdx.x % 32 / 4 * 4;
+}  // namespace emulator
+
+template <class Factor, class Sum, int blocks>
+void start_product(Factor, Sum (&sums)[blocks][4], const unsigned (&left)[4], SharedMatrix right, bool adds) {
+  emulator::products[threadIdx.x].push_back([=, &sums, &left] {
+    const auto* quad = emulator::exchange(std::array{left[0], left[1], left[2], left[3]}) + threadIdx.x % 32 / 4 * 4;
     for (int i = 0; i < 4 * blocks; ++i) {
       Sum& sum = sums[i / 4][i % 4];
       if (!adds) sum = 0;
       for (int k = 0; k < 8; ++k) {
         const unsigned factor = right.blocks[i / 4].words[k / 4][threadIdx.x % 4 * 2 + i % 2][k % 4];
-        sum += product(Factor(), quad[k % 4][k / 4 * 2 + i % 4 / 2], factor);
+        sum += emulator::product(Factor(), quad[k % 4][k / 4 * 2 + i % 4 / 2], factor);
       }
     }
   });
 }
-
-}  // namespace emulator
 
 inline void show_shared_to_products() {}
 inline void begin_products() {}
@@ -43,18 +43,4 @@ template <class Value> void pin(Value&) {}
 
 inline void wait_for_products() {
   for (const auto& product : std::exchange(emulator::products[threadIdx.x], {})) product();
-}
-
-template <class Factor, class Sum>
-void start_product(Factor, Sum (&sums)[8][4], const unsigned (&left)[4], SharedMatrix right, bool adds) {
-  emulator::start_product<Factor>(sums, 8, left, right, adds);
-}
-
-inline void start_product(Bits, int (&sums)[4], const unsigned (&left)[4], SharedMatrix right, bool adds) {
-  emulator::start_product<Bits>(&sums, 1, left, right, adds);
-}
-// EXPERIMENT
-template <class Factor, class Sum>
-void start_wide(Factor, Sum (&sums)[2][8][4], const unsigned (&left)[4], SharedMatrix right, bool adds) {
-  emulator::start_product<Factor>(&sums[0][0], 16, left, right, adds);
 }

@@ -27,7 +27,7 @@ inline void finish_loading() {
   __syncthreads();
 }
 
-// `slab` is the first, which has been gathered already.
+// `slab` is the first, which was gathered during the epilogue before.
 inline void multiply(Products& products, Slab slab, Shared& shared, const Pointers& pointers,
                      const Job& job, const Visit& visit) {
 #pragma unroll kUnrolledSlabs
@@ -37,8 +37,7 @@ inline void multiply(Products& products, Slab slab, Shared& shared, const Pointe
       __syncthreads();
       start_loading(shared, pointers, index);
     }
-    if (index > 0 || !Tile::ahead) slab = gather(pointers.source, job, visit, index);
-    else if (Tile::late && Window::width > 1) UNROLL for (int i = 0; i < 4 * Tile::steps; ++i) slab.words[i / 4][i % 4] ^= job.pixels >> 32;
+    slab = index == 0 ? arrived(slab, job) : gather(pointers.source, job, visit, index);
     if (needs_filters) finish_loading();
     products.add(slab, shared.filters[index % Tile::held], shared.ones, index == 0);
   }
@@ -48,9 +47,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) binary_layer(const Poi
   Shared& shared = *dynamic_shared<Shared>();
   if constexpr (kHoldsAll) start_loading(shared, pointers, 0);
   Visit visit = Visit::first(job);
-  Slab slab;
-  if (Tile::ahead) slab = gather(pointers.source, job, visit, 0);
-  if (threadIdx.x < 64) ((unsigned*)&shared.ones)[threadIdx.x] = ~0u;
+  Slab slab = gather(pointers.source, job, visit, 0);
+  if (threadIdx.x < sizeof(Block) / 4) ((unsigned*)&shared.ones)[threadIdx.x] = ~0u;
   shared.tables.fill(pointers, job);
   finish_loading();
 
@@ -62,10 +60,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) binary_layer(const Poi
     epilogue.prefetch(pointers, job, visit);
     multiply(products, slab, shared, pointers, job, visit);
     const Visit next = visit.next(job);
-    if (Tile::ahead) slab = gather(pointers.source, job, next, 0);
+    slab = gather(pointers.source, job, next, 0);
     epilogue.take(job, visit, products);
-    UNROLL for (int half = 0; half < 2; ++half)
-      if (next.starts_pool() && visit.pixel(half) < (unsigned)job.pixels) epilogue.store(pointers, visit.pixel(half), half);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const unsigned pixel = visit.pixel(half);
+      if (next.starts_pool() && pixel < (unsigned)job.pixels) epilogue.store(pointers, pixel, half);
+    }
     visit = next;
   }
 }

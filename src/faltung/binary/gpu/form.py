@@ -1,4 +1,7 @@
-"""All that binary_layer.cu is specialised on, and the rule for its tiles."""
+"""All that binary_layer.cu is specialised on, and the rule for its tiles.
+
+Times in comments are for the cases of `faltung bench binary` on an H100.
+"""
 
 import math
 from pathlib import Path
@@ -18,9 +21,11 @@ STEP_ITEMS = 8
 ADDENDS = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int16)
 _NARROW, _WIDE = 64, 128  # outputs in a panel
 _REGISTERS = 2**16  # of a multiprocessor
-_SPARE_REGISTERS = 36  # of a thread, for places and addresses
-_MOST_GROUPS = 6
-_MOST_SLAB_STEPS = 9
+# What else a thread needs, for places, addresses and its epilogue. With fewer it spills.
+_SPARE_FOR_SIGNS, _SPARE_FOR_VALUES = 36, 56
+_MOST_GROUPS = 6  # binary-56 takes 106 µs, and 115 with seven.
+_FEWEST_WIDE_GROUPS = 3
+_MOST_SLAB_STEPS = 9  # More gain nothing.
 
 
 class Taps(NamedTuple):
@@ -75,7 +80,11 @@ class Window(NamedTuple):
 
 
 def _width(items: int) -> int:
-    return 4 if items % 16 == 0 else 2 if items % 2 == 0 else 1
+    """The widest load with which a quad stays on one tap, which saves arithmetic on addresses.
+
+    Where a tap is too short for that, fewer loads count for more: 104 µs for binary-56, not 119.
+    """
+    return 4 if items % 16 == 0 else 1 if items % 8 == 4 or items % 2 else 2
 
 
 class Tile(NamedTuple):
@@ -85,10 +94,6 @@ class Tile(NamedTuple):
     slabs: int
     held: int  # slabs of filters in shared memory
     groups: int  # in a block
-    by_ones: bool = True
-    wide: bool = True
-    ahead: bool = True
-    late: bool = True
 
     @property
     def slab_bytes(self) -> int:
@@ -114,7 +119,7 @@ def addend_type(problem: Problem) -> torch.dtype | None:
 
 
 def table_bytes(problem: Problem, outputs: int) -> int:
-    """Of tables.cuh's lines."""
+    """Of all in shared memory but the filters: the lines of tables.cuh, and a block of ones."""
     rows, cols = Taps.of(problem.geometry.rows), Taps.of(problem.geometry.cols)
     lines = 5 + (rows.borders * cols.borders if has_terms(problem) else 1)
     return lines * (outputs + 4 * QUAD) * 4 + 256
@@ -126,18 +131,22 @@ def choose_tile(problem: Problem, gpu: cuda.Gpu) -> Tile | None:
     wide, narrow = (_tile(problem, outputs, gpu) for outputs in (_WIDE, _NARROW))
     tiles = ceil_div(geometry.pixels, TILE_PIXELS) * ceil_div(geometry.outputs, _WIDE)
     is_filled = -geometry.outputs % _WIDE < _NARROW and tiles >= gpu.multiprocessors
-    return wide if wide and wide.groups >= 3 and is_filled else narrow
+    # Wide panels load each window half as often: binary-14 takes 38 µs, against 45.
+    is_roomy = wide and wide.groups >= _FEWEST_WIDE_GROUPS and wide.held == wide.slabs
+    return wide if is_roomy and is_filled else narrow
 
 
-def _tile(problem: Problem, outputs: int, gpu: cuda.Gpu, most_steps: int = 0) -> Tile | None:
+def _tile(problem: Problem, outputs: int, gpu: cuda.Gpu) -> Tile | None:
     window, addend = Window.of(problem), addend_type(problem)
     pieces = 2 if problem.floats and problem.floats.dtype.itemsize == 4 else 1
-    steps = even_patch(window.steps, most_steps or _MOST_SLAB_STEPS, max(window.width // 2, 1))
+    steps = even_patch(window.steps, _MOST_SLAB_STEPS, max(window.width // 2, 1))
     slabs, sums = ceil_div(window.steps, steps), outputs // 2
 
-    registers = sums + 4 * steps * pieces + _SPARE_REGISTERS
-    if problem.geometry.pool > 1 and not only_compares(problem):
-        registers += sums
+    registers = sums + 4 * steps * pieces
+    if only_compares(problem):
+        registers += _SPARE_FOR_SIGNS
+    else:
+        registers += _SPARE_FOR_VALUES + (sums if problem.geometry.pool > 1 else 0)
     if addend:
         registers += sums * addend.itemsize // 4
     groups = min(_REGISTERS // (GROUP_SIZE * round_up(registers, 8)), _MOST_GROUPS)
@@ -167,9 +176,5 @@ def program(problem: Problem, tile: Tile, gpu: cuda.Gpu) -> nvrtc.Program:
         kHasPool=geometry.pool > 1,
         kHasTerms=has_terms(problem),
         kOnlyCompares=only_compares(problem),
-        kHasWgmma=has_wgmma(gpu),
+        kHasWgmma=gpu.architecture == "sm_90",
     )
-
-
-def has_wgmma(gpu: cuda.Gpu) -> bool:
-    return gpu.architecture == "sm_90"

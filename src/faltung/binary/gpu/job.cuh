@@ -55,7 +55,9 @@ struct Axis {
 
 struct Job {
   Axis rows, cols;
-  long long pixels, walkers, pad_value, residual_sample_stride;
+  long long pixels, pad_value, residual_sample_stride;
+  long long walkers;  // the blocks that share one panel's tiles
+  long long zero;
 };
 
 inline int panel() { return blockIdx.x % kPanels; }

@@ -53,7 +53,7 @@ def prepare(problem: Problem) -> Run | None:
         problem.device,
         panels * walkers,
         tile.groups * form.GROUP_SIZE,
-        (*axes, geometry.pixels, walkers, geometry.pad_value, sample_stride),
+        (*axes, geometry.pixels, geometry.pad_value, sample_stride, walkers, 0),
         shared_bytes=tile.held * tile.slab_bytes + form.table_bytes(problem, tile.outputs),
     )
 

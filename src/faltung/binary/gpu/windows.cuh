@@ -78,3 +78,12 @@ inline Slab gather(const Source* source, const Job& job, const Visit& visit, int
   }
   return slab;
 }
+
+// Changes nothing. The words of a wide load must move to registers that are not neighbours, and the
+// compiler would wait for each load to do so at once. This gives it a later place for the moves,
+// which takes 256 channels at 14x14 from 42 to 38 µs on an H100.
+inline Slab arrived(Slab slab, const Job& job) {
+  if constexpr (Window::width > 1)
+    UNROLL for (int i = 0; i < 4 * Tile::steps; ++i) slab.words[i / 4][i % 4] ^= job.zero;
+  return slab;
+}

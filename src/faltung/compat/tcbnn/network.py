@@ -16,10 +16,13 @@ from faltung.binary import BitTensor
 from faltung.compat.tcbnn import architectures, numbers
 from faltung.compat.tcbnn.architectures import Placed
 from faltung.errors import ArgumentError
+from faltung.pooling import Axis, Pool, kernel_for
 from faltung.runtime import files
+from faltung.runtime.layout import Operand
 
 # Their traffic bounds a ResNet's speed. It holds all sums of pixels within ±100.
 _SHORTCUT_TYPE = torch.int16
+_HALVING = Axis(taps=2, stride=2, padding=0)
 
 
 class _Layer(nn.Module):
@@ -51,6 +54,8 @@ class _Layer(nn.Module):
         """A stage that widens also halves the map. The new channels get no shortcut."""
         if not (added := self.placed.layer.outputs - shortcut.shape[1]):
             return shortcut
+        if run := kernel_for(Pool(_HALVING, _HALVING, added=added), Operand.at(shortcut)):
+            return run(shortcut)
         maps = shortcut.movedim(1, -1)
         rows = torch.maximum(maps[:, ::2], maps[:, 1::2])
         return F.pad(torch.maximum(rows[:, :, ::2], rows[:, :, 1::2]), (0, added)).movedim(-1, 1)

@@ -50,6 +50,7 @@ Value* settled(Value* address) {
   return address;
 }
 
+// Likewise for a number, so that what follows from it is worked out once.
 inline int opaque(int value) {
   asm("" : "+r"(value));
   return value;

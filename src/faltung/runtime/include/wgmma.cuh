@@ -7,7 +7,7 @@
 //     [block][half of the summed axis][column][16 bytes]
 #pragma once
 
-#include <ptx.cuh>
+#include <scalar.cuh>
 
 // A descriptor has the address and two strides, from half to half and from block to block. All three
 // count 16 bytes. The last is in a word of its own, which never changes.
@@ -32,42 +32,45 @@ inline void wait_for_products() {
 }
 
 // The compiler knows nothing of the wait, and would move a register's reads and writes across it.
-inline void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
-inline void pin(unsigned& value) { asm volatile("" : "+r"(value)::"memory"); }
-inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+template <int rows, class Word>
+void pin(Word (&words)[rows][4]) {
+  UNROLL for (int i = 0; i < 4 * rows; ++i) {
+    if constexpr (kIsSame<Word, float>) asm volatile("" : "+f"(words[i / 4][i % 4])::"memory");
+    else asm volatile("" : "+r"(words[i / 4][i % 4])::"memory");
+  }
+}
 
 #define ONE_BLOCK(kind, sums) kind(sums[0]), kind(sums[1]), kind(sums[2]), kind(sums[3])
-#define FOUR_BLOCKS(kind, sums, i) \
-  ONE_BLOCK(kind, sums[i]), ONE_BLOCK(kind, sums[i + 1]), ONE_BLOCK(kind, sums[i + 2]), ONE_BLOCK(kind, sums[i + 3])
+#define TWO_BLOCKS(kind, i) ONE_BLOCK(kind, sums[i]), ONE_BLOCK(kind, sums[i + 1])
+#define EIGHT_BLOCKS(kind, i) \
+  TWO_BLOCKS(kind, i), TWO_BLOCKS(kind, i + 2), TWO_BLOCKS(kind, i + 4), TWO_BLOCKS(kind, i + 6)
 
-// Starts `sums = left * right`, or `sums += left * right` if it `adds`, for 64 columns.
-#define DEFINE_START_PRODUCT(Type, Sum, kind, shape_and_types, signs)                              \
-  inline void start_product(Type, Sum (&sums)[8][4], const unsigned (&left)[4], SharedMatrix right, \
-                            bool adds) {                                                           \
-    asm volatile("{ .reg .pred adds; .reg .b64 right; setp.ne.b32 adds, %37, 0; mov.b64 right, {%36, 16};"                                    \
-                 "wgmma.mma_async.sync.aligned." shape_and_types                                   \
-                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17," \
-                 " %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31},"         \
-                 "{%32, %33, %34, %35}, right, adds" signs "; }"                                     \
-                 : FOUR_BLOCKS(kind, sums, 0), FOUR_BLOCKS(kind, sums, 4)                          \
-                 : ONE_BLOCK("r", left), "r"(right.low_word), "r"((int)adds));                   \
+// The operands of an instruction have numbers: the sums first, then `left`, `right` and `adds`.
+#define SUMS_1 "%0, %1, %2, %3"
+#define SUMS_8 SUMS_1 ", %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19," \
+  "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define SUMS_16 SUMS_8 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46," \
+  "%47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define INPUTS_1 "mov.b32 low, %8; setp.ne.b32 adds, %9, 0;"
+#define INPUTS_8 "mov.b32 low, %36; setp.ne.b32 adds, %37, 0;"
+#define INPUTS_16 "mov.b32 low, %68; setp.ne.b32 adds, %69, 0;"
+#define LEFT_1 "%4, %5, %6, %7"
+#define LEFT_8 "%32, %33, %34, %35"
+#define LEFT_16 "%64, %65, %66, %67"
+
+// Starts `sums = left * right`, or `sums += left * right` if it `adds`.
+#define DEFINE_START_PRODUCT(Factor, Sum, blocks, shape_and_types, signs, ...)                         \
+  inline void start_product(Factor, Sum (&sums)[blocks][4], const unsigned (&left)[4],                 \
+                            SharedMatrix right, bool adds) {                                           \
+    asm volatile("{ .reg .pred adds; .reg .b32 low; .reg .b64 right;" INPUTS_##blocks                  \
+                 "mov.b64 right, {low, 16}; wgmma.mma_async.sync.aligned." shape_and_types             \
+                 "{" SUMS_##blocks "}, {" LEFT_##blocks "}, right, adds" signs "; }"                   \
+                 : __VA_ARGS__                                                                         \
+                 : ONE_BLOCK("r", left), "r"(right.low_word), "r"((int)adds));                         \
   }
 
-DEFINE_START_PRODUCT(Bits, int, "+r", "m64n64k256.s32.b1.b1.and.popc", "")
-DEFINE_START_PRODUCT(Tf32, float, "+f", "m64n64k8.f32.tf32.tf32", ", 1, 1")
-
-// The same for 8 columns.
-inline void start_product(Bits, int (&sums)[4], const unsigned (&left)[4], SharedMatrix right, bool adds) {
-  asm volatile("{ .reg .pred adds; .reg .b64 right; setp.ne.b32 adds, %9, 0; mov.b64 right, {%8, 16};"
-               "wgmma.mma_async.sync.aligned.m64n8k256.s32.b1.b1.and.popc"
-               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, right, adds; }"
-               : ONE_BLOCK("+r", sums)
-               : ONE_BLOCK("r", left), "r"(right.low_word), "r"((int)adds));
-}
-// EXPERIMENT
-#define DEFINE_WIDE(Type, Sum, kind, shape_and_types, signs) \
-  inline void start_wide(Type, Sum (&sums)[2][8][4], const unsigned (&left)[4], SharedMatrix right, bool adds) { \
-    asm volatile("{ .reg .pred adds; .reg .b64 right; setp.ne.b32 adds, %69, 0; mov.b64 right, {%68, 16}; wgmma.mma_async.sync.aligned." shape_and_types "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, {%64,%65,%66,%67}, right, adds" signs "; }" \
-      : FOUR_BLOCKS(kind, sums[0], 0), FOUR_BLOCKS(kind, sums[0], 4), FOUR_BLOCKS(kind, sums[1], 0), FOUR_BLOCKS(kind, sums[1], 4) : ONE_BLOCK("r", left), "r"(right.low_word), "r"((int)adds)); }
-DEFINE_WIDE(Bits, int, "+r", "m64n128k256.s32.b1.b1.and.popc", "")
-DEFINE_WIDE(Tf32, float, "+f", "m64n128k8.f32.tf32.tf32", ", 1, 1")
+DEFINE_START_PRODUCT(Bits, int, 1, "m64n8k256.s32.b1.b1.and.popc", "", ONE_BLOCK("+r", sums[0]))
+DEFINE_START_PRODUCT(Bits, int, 8, "m64n64k256.s32.b1.b1.and.popc", "", EIGHT_BLOCKS("+r", 0))
+DEFINE_START_PRODUCT(Bits, int, 16, "m64n128k256.s32.b1.b1.and.popc", "", EIGHT_BLOCKS("+r", 0), EIGHT_BLOCKS("+r", 8))
+DEFINE_START_PRODUCT(Tf32, float, 8, "m64n64k8.f32.tf32.tf32", ", 1, 1", EIGHT_BLOCKS("+f", 0))
+DEFINE_START_PRODUCT(Tf32, float, 16, "m64n128k8.f32.tf32.tf32", ", 1, 1", EIGHT_BLOCKS("+f", 0), EIGHT_BLOCKS("+f", 8))
