@@ -114,10 +114,10 @@ def test_bench_of_a_frozen_network(run, tmp_path):
 
 
 def test_bench_of_binary_layers(run, tmp_path):
-    line = "bench binary --device cpu --quick --case binary-[7fl]* --case cifar* --json"
+    line = "bench --device cpu --quick --case binary-[7fl]* --case cifar* --json"
     assert run(line, tmp_path / "f")[0] == 0
     rows = [Row(**row) for row in json.loads((tmp_path / "f").read_text())["rows"]]
-    assert [(row.error, row.time > 0) for row in rows] == [(0, True)] * 4
+    assert [(row.family, row.error, row.time > 0) for row in rows] == [("binary", 0, True)] * 4
 
 
 def test_bench_of_filters(run, device, tmp_path):

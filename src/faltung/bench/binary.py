@@ -13,7 +13,7 @@ from torch import Tensor
 
 import faltung
 from faltung import binary
-from faltung.bench import bi_real, machine, nets, timing
+from faltung.bench import bi_real, nets, timing
 from faltung.bench.layer import LAYOUTS, Layer
 from faltung.bench.results import Row, Settings, Task, dtype_name
 from faltung.compat import tcbnn
@@ -124,7 +124,7 @@ def _network_peer(simulate: Callable[..., Tensor], images: Tensor, settings: Set
         return lambda: simulate(images)
     images = in_format(images.half(), True)
     torch.compiler.reset()
-    with torch.no_grad(), machine.peer_at_its_best(False):
+    with torch.no_grad():
         compiled = nets.compiled(simulate, images)
     return torch.no_grad()(lambda: compiled(images))
 
@@ -142,8 +142,7 @@ def _row(
     is_network: bool = False,
     most_error: float = 0,
 ) -> Row:
-    with machine.peer_at_its_best(False):
-        time, *peer_times = timing.device_times([ours, *peers], settings)
+    time, *peer_times = timing.device_times([ours, *peers], settings)
     is_compiled = is_network and settings.device.type == "cuda"
     peer = f"{nets.COMPILED if is_compiled else 'torch'} {dtype_name(_peer_type(settings))}"
     times = (time if error <= most_error else None, min(peer_times))

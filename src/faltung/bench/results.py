@@ -34,6 +34,7 @@ class Row:
     error: float | None = None
     extra_bytes: int | None = None  # peak GPU memory, without the operands and the result
     peer: str = "torch"
+    family: str = ""
 
     @property
     def speedup(self) -> float | None:
@@ -48,6 +49,7 @@ class Task(NamedTuple):
 
     name: str
     measure: Callable[[], list[Row]]
+    family: str = ""
 
 
 def dtype_name(dtype: torch.dtype, allows_tf32: bool = False) -> str:

@@ -1,5 +1,6 @@
 """`faltung bench`"""
 
+import dataclasses
 import enum
 import fnmatch
 import math
@@ -44,11 +45,11 @@ class Family(enum.StrEnum):
     DENSE = "dense"
     LOCAL = "local"
     WINOGRAD = "winograd"
-    MODELS = "models"
-    NETS = "nets"
     FILTER = "filter"
     BINARY = "binary"
     RBM = "rbm"
+    MODELS = "models"
+    NETS = "nets"
 
 
 class Dtype(enum.StrEnum):
@@ -148,15 +149,14 @@ def bench(
     elif is_sweep:
         tasks = winograd.sweep_tasks(settings)
     else:
-        tasks = [
-            task for name in ([family] if family else Family) for task in _TASKS[name](settings)
-        ]
+        names = [family] if family else Family
+        tasks = [task._replace(family=name) for name in names for task in _TASKS[name](settings)]
     tasks = _matching(tasks, case or ["*"])
 
     described = {"device": machine.device_name(settings.device), **machine.versions()}
     print(", ".join(f"{name} {value}" for name, value in described.items()), end="\n\n")
     rows: list[Row] = []
-    for measured in _measure(tasks):
+    for measured in _measure(tasks, family or Family.DEPTHWISE):
         _show(measured)
         rows += measured
         if json is not None:  # after each case, so that an interrupted run keeps what it has
@@ -236,7 +236,8 @@ def _matching(tasks: list[Task], patterns: list[str]) -> list[Task]:
     return [task for task in tasks if any(fnmatch.fnmatch(task.name, p) for p in patterns)]
 
 
-def _measure(tasks: list[Task]) -> Iterator[list[Row]]:
+def _measure(tasks: list[Task], family: str) -> Iterator[list[Row]]:
+    """`family` is for the tasks that name none."""
     console = Console(stderr=True)
     columns = ("{task.description}", BarColumn(), MofNCompleteColumn())
     for done, task in enumerate(tasks):
@@ -246,8 +247,9 @@ def _measure(tasks: list[Task]) -> Iterator[list[Row]]:
         with progress, machine.peer_at_its_best():
             torch.manual_seed(0)
             measured = task.measure()
+        torch.cuda.empty_cache()  # CuPy could not have what torch keeps.
         if measured:
-            yield measured
+            yield [dataclasses.replace(row, family=task.family or family) for row in measured]
 
 
 def _show(rows: list[Row]) -> None:
