@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from faltung import binary
 from faltung.binary.bits import from_truths
+from faltung.binary.problem import VALUE_TYPES
 
 
 def signs(*shape):
@@ -36,6 +37,9 @@ def check(x, w, packs=True, device="cpu", **options):
     options = {k: v.to(device) if torch.is_tensor(v) else v for k, v in options.items()}
     x, w = x.to(device), w.to(device)
     result = binary.conv2d(binary.pack(x) if packs else x, binary.pack(w), **options)
+    value = result[1] if options.get("keep_value") else result
+    if "dtype" in options and torch.is_tensor(value):
+        assert value.dtype == options["dtype"]
     if "threshold" not in options:
         assert torch.equal(result.double(), a)
     elif options.get("keep_value"):
@@ -71,6 +75,6 @@ def layers(draw):
         shape = draw(st.sampled_from([sums_shape, sums_shape[2:], (*sums_shape[:2], 1, 1)]))
         options["residual"] = values(*shape)
     if draw(st.booleans()):
-        options["dtype"] = draw(st.sampled_from([torch.int32, torch.bfloat16, torch.float64]))
+        options["dtype"] = draw(st.sampled_from(VALUE_TYPES))
     options["pool"] = draw(st.sampled_from([1, 1, 2, 3]))
     return x if packs else lay_out(x, draw(st.sampled_from(LAYOUTS))), w, packs, options

@@ -11,11 +11,12 @@ from hypothesis import given, settings
 
 from faltung import binary
 from faltung.binary import reference
-from faltung.binary.gpu import form
+from faltung.binary.gpu import launch
 from faltung.runtime import cuda, nvrtc
 
 SAME = ((1, 1), (1, 1))
-# With so few multiprocessors, groups walk over several tiles. The last is the least shared memory.
+# With so few multiprocessors, two blocks each walk over several tiles.
+# The last is the least shared memory.
 CARDS = {"wgmma": cuda.Gpu("sm_90", 2, 227 * 1024), "mma.sync": cuda.Gpu("sm_86", 2, 99 * 1024)}
 
 
@@ -37,7 +38,7 @@ HARD = {
     "four taps to a step": ((3, 64, 23, 14), None, (64, 3, 3), lambda: bits_out(64, padding=SAME)),
     "pooled": ((2, 128, 13, 15), None, (200, 3, 3), lambda: bits_out(200, padding=SAME, pool=2)),
     "two slabs": ((3, 512, 7, 5), None, (128, 3, 3), lambda: bits_out(128, padding=SAME)),
-    "filters in parts": ((70, 1000, 7, 5), None, (128, 7, 5), lambda: bits_out(128)),
+    "filters in parts": ((8, 1000, 14, 13), None, (64, 7, 5), lambda: bits_out(64)),
     "over both edges": (
         *((2, 96, 3, 5), None, (20, 5, 7)),
         lambda: {"padding": ((6, 5), (9, 12)), "dilation": (1, 2), "pad_value": 1},
@@ -64,13 +65,12 @@ HARD = {
 @pytest.fixture(params=CARDS)
 def card(request, gpu_kernels):
     """The device, as if it were that card. No layer may go to torch."""
-    gpu, program, choose_tile = CARDS[request.param], form.program, form.choose_tile
     if gpu_kernels.name == "cuda" and cuda.describe(torch.device("cuda")).architecture != "sm_90":
         pytest.skip("needs Hopper, which runs both")
     emulator.forget_plans()
+    gpu = CARDS[request.param]
     with (
-        mock.patch.object(form, "choose_tile", lambda problem, _: choose_tile(problem, gpu)),
-        mock.patch.object(form, "program", lambda problem, tile, _: program(problem, tile, gpu)),
+        mock.patch.object(launch, "cuda", mock.Mock(Launch=cuda.Launch, describe=lambda _: gpu)),
         mock.patch.object(reference, "run", side_effect=AssertionError),
     ):
         yield gpu_kernels.device
@@ -98,8 +98,9 @@ def test_random_layers(card):
     run()
 
 
-def test_sums_of_floats_are_accurate(card):
-    x, w = torch.randn(2, 3, 30, 30), signs(64, 3, 11, 11)
+@pytest.mark.parametrize(("inputs", "taps"), [(3, 7), (3, 11), (512, 3)])
+def test_sums_of_floats_are_accurate(card, inputs, taps):
+    x, w = torch.randn(2, inputs, 20, 20), signs(64, inputs, taps, taps)
     result = binary.conv2d(x.to(card), binary.pack(w).to(card), 4).cpu()
     expected = simulate(x, w, 4)[1]
     assert (result - expected).norm() < 2e-6 * expected.norm()

@@ -10,12 +10,15 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 import faltung
 from faltung import binary
 from faltung.bench.nets import settle_batch_norms
 from faltung.binary import arguments
 from faltung.binary.nn import BinaryConv2d, BinaryLinear, ShiftedPReLU, Sign, clip_weights
+from faltung.inference import binary_chains
+from faltung.runtime import cuda
 
 
 def swish_sign(x):
@@ -185,6 +188,12 @@ def test_a_layer_without_a_kernel_keeps_its_ties(options):
     x = torch.randn(4, 40, 8, 8, dtype=model[0].weight.dtype)
     assert (model[0](x) == 0).any()
     assert torch.equal(faltung.freeze(model, x)(x), model(x))
+
+
+def test_a_gpu_without_kernels_keeps_torchs_layers(monkeypatch):
+    monkeypatch.setattr(cuda, "unavailable", lambda device: "needs NVRTC")
+    with FakeTensorMode():
+        assert not binary_chains.has_kernels(torch.empty(2, device="cuda"))
 
 
 @pytest.mark.parametrize("kind", [nn.Conv2d, BinaryConv2d])

@@ -231,3 +231,10 @@ def test_a_class_without_probability_is_never_drawn(probabilities, uniform, chos
 def test_bad_arguments(call, message):
     with pytest.raises(ArgumentError, match=message):
         call()
+
+
+def test_training_leaves_the_memory_formats_of_a_layer():
+    layer, visible = rbm.ConvRBM(3, 8, (12, 12), 3), torch.rand(2, 3, 12, 12)
+    rbm.Trainer(layer).step(visible)
+    assert layer.weight.is_contiguous()
+    assert layer.up(visible).is_contiguous()

@@ -1,4 +1,4 @@
-"""Bi-Real Net's ResNet-18 (Liu et al., 2018), with parameters under which no sum is rounded."""
+"""Bi-Real ResNet-18 (Liu et al., 2018), with parameters under which both sides round alike."""
 
 from collections.abc import Callable
 from typing import Any

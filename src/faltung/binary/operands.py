@@ -12,7 +12,7 @@ from faltung.binary.problem import Problem, Result
 from faltung.runtime.layout import Operand
 from faltung.runtime.sizes import ceil_div
 
-Optional = Callable[[], Tensor | None]
+_Allocator = Callable[[], Tensor | None]
 
 
 def tap_sums(weight: BitTensor) -> Tensor:
@@ -41,7 +41,7 @@ def residual(
     return (sample, rows, cols), lambda residual: new_copy().copy_(residual.detach())
 
 
-def allocators(problem: Problem, dtype: torch.dtype) -> tuple[Optional, Optional]:
+def allocators(problem: Problem, dtype: torch.dtype) -> tuple[_Allocator, _Allocator]:
     """Of the words and of the values. One gives None if the problem has no such result."""
     geometry = problem.geometry
     size = () if geometry.is_linear else geometry.pooled_size

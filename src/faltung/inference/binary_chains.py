@@ -16,6 +16,7 @@ from torch.fx import Node
 from faltung.inference import affine, nodes
 from faltung.inference.affine import Affine
 from faltung.inference.chains import Chain
+from faltung.runtime import cuda
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _RESHAPES = ("flatten", "reshape", "view", "_unsafe_view")
@@ -38,6 +39,10 @@ def is_binary(node: Node) -> bool:
     return is_layer and is_sign(nodes.arguments(node).get("weight"))
 
 
+def has_kernels(value: Tensor) -> bool:
+    return value.dtype in _DTYPES and (value.is_cpu or cuda.serves(value.device))
+
+
 def chain_from(node: Node) -> BinaryChain | None:
     """None unless the node is a binary layer that has a kernel."""
     if nodes.operation(node) not in ("conv2d", "linear"):
@@ -48,7 +53,7 @@ def chain_from(node: Node) -> BinaryChain | None:
         return None
     given = dict(nodes.evaluate(given))
     weight, bias = given.pop("weight"), given.pop("bias")
-    if result.dtype not in _DTYPES or result.dim() != weight.dim() or given.pop("groups", 1) > 1:
+    if not has_kernels(result) or result.dim() != weight.dim() or given.pop("groups", 1) > 1:
         return None
     name = f"conv {weight.shape[2]}x{weight.shape[3]}" if given else "linear"
     options = {key: tuple(x) if isinstance(x, list) else x for key, x in given.items()}

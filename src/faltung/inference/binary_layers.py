@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 from faltung import binary
 from faltung.inference import affine, nodes
 from faltung.inference.affine import Affine
-from faltung.inference.binary_chains import BinaryChain
+from faltung.inference.binary_chains import BinaryChain, has_kernels
 
 # A threshold this near to a whole number is meant to be that number, and sums can tie with it.
 _TIE = 1e-9
@@ -77,7 +77,7 @@ def pool_before_signs(graph: fx.Graph) -> None:
     """The largest sign is the sign of the largest, and in that order a layer can take both in."""
     for sign in graph.find_nodes(op="call_function", target=torch.ops.faltung.sign.default):
         pool = nodes.only_user(sign)
-        if pool and nodes.operation(pool) == "max_pool2d":
+        if pool and nodes.operation(pool) == "max_pool2d" and has_kernels(nodes.traced(pool)):
             pool.replace_input_with(sign, sign.all_input_nodes[0])
             pool.replace_all_uses_with(sign)
             sign.update_arg(0, pool)

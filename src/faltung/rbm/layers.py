@@ -12,7 +12,7 @@ from torch import Generator, Tensor, nn
 from faltung import conv, options
 from faltung.errors import ArgumentError
 from faltung.rbm.sampling import sample_bernoulli, sample_multinomial
-from faltung.runtime.layout import Shape, in_format
+from faltung.runtime.layout import Shape
 
 
 class Parameters(NamedTuple):
@@ -33,8 +33,7 @@ class Layer(nn.Module, abc.ABC):
         self.visible_shape, self.hidden_shape = visible, hidden
         drawn = torch.empty(weight, device=None if generator is None else generator.device)
         nn.init.xavier_uniform_(drawn, generator=generator)
-        # Convolutions are fastest with channels last, in weights and in maps.
-        self.weight = nn.Parameter(in_format(drawn.to(torch.get_default_device()), True))
+        self.weight = nn.Parameter(drawn.to(torch.get_default_device()))
         self.hidden_bias = nn.Parameter(torch.zeros(hidden[0]))
         self.visible_bias = nn.Parameter(torch.zeros(visible))
 
@@ -71,7 +70,7 @@ class Layer(nn.Module, abc.ABC):
             raise ArgumentError(f"{name} must be a batch of shape {shape} each, not {given}")
         if units.device != self.weight.device:
             raise ArgumentError(f"{name} is on {units.device}, the layer on {self.weight.device}")
-        return in_format(units.reshape(len(units), *shape).to(self.weight.dtype), True)
+        return units.reshape(len(units), *shape).to(self.weight.dtype)
 
     def _up(self, visible: Tensor, parameters: Parameters) -> Tensor:
         return self._drive(visible, parameters).sigmoid_()

@@ -11,6 +11,7 @@ from faltung import options
 from faltung.errors import ArgumentError, one_of
 from faltung.rbm.layers import ConvRBM, Layer, Parameters
 from faltung.rbm.sampling import sample_bernoulli
+from faltung.runtime.layout import in_format
 
 _FAST_RETENTION = 0.95
 _EARLY, _LATE = 0.25, 0.75  # shares of training
@@ -68,6 +69,11 @@ def check_pair(layer: Layer, schedule: Schedule) -> None:
         raise ArgumentError(f"masked=True needs a ConvRBM, not a {type(layer).__name__}")
 
 
+def _channels_last(layer: Layer) -> Parameters:
+    """One copy of the weight serves all passes of a step, each of which would make its own."""
+    return layer._slow._replace(weight=in_format(layer.weight, True))
+
+
 class Trainer:
     """Updates `layer` in place, a batch at a time. Make it once the layer is on its device.
 
@@ -79,9 +85,9 @@ class Trainer:
     def __init__(self, layer: Layer, schedule: Schedule | None = None) -> None:
         self.layer, self.schedule = layer, Schedule() if schedule is None else schedule
         check_pair(layer, self.schedule)
-        self._velocity = Parameters(*map(torch.zeros_like, layer._slow))
+        self._velocity = Parameters(*map(torch.zeros_like, _channels_last(layer)))
         is_fast = self.schedule.method == "fast_pcd"
-        self._fast = Parameters(*map(torch.zeros_like, layer._slow)) if is_fast else None
+        self._fast = Parameters(*map(torch.zeros_like, self._velocity)) if is_fast else None
         self._chain = layer.weight.new_empty(0, *layer.hidden_shape)
 
     @torch.no_grad()
@@ -97,9 +103,10 @@ class Trainer:
         visible = layer._checked("visible", visible, layer.visible_shape)
         if not len(visible):
             return visible.new_zeros(())
-        hidden = layer._up(visible, layer._slow)
-        dreamt, dreamt_hidden = self._run_chain(hidden, generator)
-        gradients = self._gradients(visible, hidden, dreamt, dreamt_hidden)
+        visible, slow = in_format(visible, True), _channels_last(layer)
+        hidden = layer._up(visible, slow)
+        dreamt, dreamt_hidden = self._run_chain(slow, hidden, generator)
+        gradients = self._gradients(slow, visible, hidden, dreamt, dreamt_hidden)
 
         rate = schedule.rate * (schedule.late_rate_factor if done >= _LATE else 1)
         velocity = list(self._velocity)
@@ -126,9 +133,11 @@ class Trainer:
         for name, tensor in self.state_dict().items():
             tensor.copy_(state[name])
 
-    def _run_chain(self, hidden: Tensor, generator: Generator | None) -> tuple[Tensor, Tensor]:
+    def _run_chain(
+        self, parameters: Parameters, hidden: Tensor, generator: Generator | None
+    ) -> tuple[Tensor, Tensor]:
         """The negative phase: visible units, and the probabilities of the hidden ones."""
-        layer, parameters, count = self.layer, self.layer._slow, len(hidden)
+        layer, count = self.layer, len(hidden)
         if self._fast is not None:
             parameters = Parameters(*torch._foreach_add(list(parameters), list(self._fast)))
         if self.schedule.method == "cd":
@@ -146,7 +155,12 @@ class Trainer:
         return visible, hidden
 
     def _gradients(
-        self, visible: Tensor, hidden: Tensor, dreamt: Tensor, dreamt_hidden: Tensor
+        self,
+        slow: Parameters,
+        visible: Tensor,
+        hidden: Tensor,
+        dreamt: Tensor,
+        dreamt_hidden: Tensor,
     ) -> Parameters:
         layer, schedule = self.layer, self.schedule
         positions = layer.hidden_shape[1:]
@@ -164,7 +178,7 @@ class Trainer:
             scale = torch.where(kept > 0, 1 / kept, 1)
 
         weight = layer._correlate(torch.cat([visible, dreamt]), signed)
-        weight.sub_(layer.weight, alpha=schedule.decay * windows).mul_(scale / windows)
+        weight.sub_(slow.weight, alpha=schedule.decay * windows).mul_(scale / windows)
         mean, negated_dreamt_mean = phases.mean((1, *range(3, phases.dim())))
         excess = mean - schedule.sparsity * kept  # Windows that are left out count as on target.
         hidden_bias = (mean + negated_dreamt_mean - schedule.sparsity_cost * excess) * scale

@@ -13,6 +13,8 @@ struct Shared {
   Epilogue::Tables tables;
 };
 
+static_assert(sizeof(Shared) <= kSharedBytes);
+
 inline void start_loading(Shared& shared, const Pointers& pointers, int first_slab) {
   const auto* filters = (const SlabOfFilters*)pointers.filters + (long long)panel() * Tile::slabs + first_slab;
   const int bytes = min(Tile::held, Tile::slabs - first_slab) * sizeof(SlabOfFilters);

@@ -26,6 +26,7 @@ _SPARE_FOR_SIGNS, _SPARE_FOR_VALUES = 36, 56
 _MOST_GROUPS = 6  # binary-56 takes 106 µs, and 115 with seven.
 _FEWEST_WIDE_GROUPS = 3
 _MOST_SLAB_STEPS = 9  # More gain nothing.
+_MOST_TRUNCATED_SLABS = 3  # whose error stays near 1e-6
 
 
 class Taps(NamedTuple):
@@ -94,6 +95,7 @@ class Tile(NamedTuple):
     slabs: int
     held: int  # slabs of filters in shared memory
     groups: int  # in a block
+    adds_slabs: bool  # outside the tensor cores, whose sums of floats round toward zero
 
     @property
     def slab_bytes(self) -> int:
@@ -118,11 +120,15 @@ def addend_type(problem: Problem) -> torch.dtype | None:
     return problem.residual.dtype if problem.residual.dtype in ADDENDS else problem.working_dtype
 
 
-def table_bytes(problem: Problem, outputs: int) -> int:
+def _table_bytes(problem: Problem, outputs: int) -> int:
     """Of all in shared memory but the filters: the lines of tables.cuh, and a block of ones."""
     rows, cols = Taps.of(problem.geometry.rows), Taps.of(problem.geometry.cols)
     lines = 5 + (rows.borders * cols.borders if has_terms(problem) else 1)
     return lines * (outputs + 4 * QUAD) * 4 + 256
+
+
+def shared_bytes(problem: Problem, tile: Tile) -> int:
+    return tile.held * tile.slab_bytes + _table_bytes(problem, tile.outputs)
 
 
 def choose_tile(problem: Problem, gpu: cuda.Gpu) -> Tile | None:
@@ -142,7 +148,9 @@ def _tile(problem: Problem, outputs: int, gpu: cuda.Gpu) -> Tile | None:
     steps = even_patch(window.steps, _MOST_SLAB_STEPS, max(window.width // 2, 1))
     slabs, sums = ceil_div(window.steps, steps), outputs // 2
 
-    registers = sums + 4 * steps * pieces
+    adds_slabs = problem.floats is not None and slabs > _MOST_TRUNCATED_SLABS
+
+    registers = sums * (1 + adds_slabs) + 4 * steps * pieces
     if only_compares(problem):
         registers += _SPARE_FOR_SIGNS
     else:
@@ -153,8 +161,8 @@ def _tile(problem: Problem, outputs: int, gpu: cuda.Gpu) -> Tile | None:
 
     # Values move 16 or 32 bytes to a lane. Bits alone are best stored in one piece.
     run = 8 if addend or problem.gives_values else outputs // QUAD
-    tile = Tile(outputs, run, steps, slabs, slabs, groups)
-    room = (gpu.shared_bytes - table_bytes(problem, outputs)) // tile.slab_bytes
+    tile = Tile(outputs, run, steps, slabs, slabs, groups, adds_slabs)
+    room = (gpu.shared_bytes - _table_bytes(problem, outputs)) // tile.slab_bytes
     return tile._replace(held=even_patch(slabs, room)) if room > 0 else None
 
 
@@ -173,6 +181,7 @@ def program(problem: Problem, tile: Tile, gpu: cuda.Gpu) -> nvrtc.Program:
         Tile=tile,
         kOutputs=geometry.outputs,
         kPack=math.gcd(geometry.outputs, 8),
+        kSharedBytes=shared_bytes(problem, tile),
         kHasPool=geometry.pool > 1,
         kHasTerms=has_terms(problem),
         kOnlyCompares=only_compares(problem),

@@ -57,7 +57,7 @@ struct Job {
   Axis rows, cols;
   long long pixels, pad_value, residual_sample_stride;
   long long walkers;  // the blocks that share one panel's tiles
-  long long zero;
+  long long zero;     // for `arrived`
 };
 
 inline int panel() { return blockIdx.x % kPanels; }

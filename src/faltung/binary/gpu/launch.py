@@ -18,6 +18,7 @@ from faltung.runtime.layout import WIDEST_ACCESS, in_format
 from faltung.runtime.sizes import ceil_div
 
 _INDEX_BITS = 31
+_ZERO = 0  # that the compiler must not know of: see `arrived` in windows.cuh
 
 
 class Divisor(NamedTuple):
@@ -41,10 +42,8 @@ def prepare(problem: Problem) -> Run | None:
     if not (tile and geometry.samples and has_types and largest < 2**_INDEX_BITS):
         return None
 
-    panels, tiles = (
-        ceil_div(geometry.outputs, tile.outputs),
-        ceil_div(geometry.pixels, form.TILE_PIXELS),
-    )
+    panels = ceil_div(geometry.outputs, tile.outputs)
+    tiles = ceil_div(geometry.pixels, form.TILE_PIXELS)
     walkers = min(max(gpu.multiprocessors // panels, 1), tiles)
     (sample_stride, *strides), as_residual = operands.residual(problem, form.addend_type(problem))
     axes = map(_axis, (geometry.rows, geometry.cols), [geometry.pool] * 2, strides)
@@ -53,8 +52,8 @@ def prepare(problem: Problem) -> Run | None:
         problem.device,
         panels * walkers,
         tile.groups * form.GROUP_SIZE,
-        (*axes, geometry.pixels, geometry.pad_value, sample_stride, walkers, 0),
-        shared_bytes=tile.held * tile.slab_bytes + form.table_bytes(problem, tile.outputs),
+        (*axes, geometry.pixels, geometry.pad_value, sample_stride, walkers, _ZERO),
+        shared_bytes=form.shared_bytes(problem, tile),
     )
 
     has_bits, window = problem.floats is None, Window.of(problem)

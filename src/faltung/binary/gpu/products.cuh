@@ -41,18 +41,24 @@ class Products {
   void add(Slab slab, const SlabOfFilters& filters, const Block& ones, bool is_first) {
     Slab pieces[kPieces] = {slab};
     if constexpr (kPieces == 2) pieces[kPieces - 1] = cut_off_rest(pieces[0]);
-    if constexpr (kHasWgmma) add_by_group(pieces, filters, ones, is_first);
-    else add_by_warp(pieces, filters, is_first);
+    if constexpr (kHasWgmma) add_by_group(pieces, filters, ones, is_first || Tile::adds_slabs);
+    else add_by_warp(pieces, filters, is_first || Tile::adds_slabs);
+    if constexpr (Tile::adds_slabs) {
+      UNROLL for (int i = 0; i < 4 * kStepBlocks; ++i)
+        totals[i / 4][i % 4] = sums[i / 4][i % 4] + (is_first ? 0 : totals[i / 4][i % 4]);
+    }
   }
 
   // Of the thread's output `index`, for its first or second pixel.
-  Sum sum(int half, int index) const { return sums[index / 2][2 * half + index % 2]; }
+  Sum sum(int half, int index) const {
+    return (Tile::adds_slabs ? totals : sums)[index / 2][2 * half + index % 2];
+  }
 
   int window_bits(int half) const { return counts[0][2 * half]; }
 
  private:
   static constexpr int kPieces = kIsSame<Source, float> ? 2 : 1;
-  Sum sums[kStepBlocks][4];
+  Sum sums[kStepBlocks][4], totals[kStepBlocks][4];
   int counts[1][4];
 
   void add_by_group(Slab (&pieces)[kPieces], const SlabOfFilters& filters, const Block& ones, bool is_first) {
@@ -73,7 +79,10 @@ class Products {
 
   void add_by_warp(const Slab (&pieces)[kPieces], const SlabOfFilters& filters, bool is_first) {
     const int lane = threadIdx.x % kWarpSize;
-    if (is_first) *this = {};
+    if (is_first) {
+      memset(sums, 0, sizeof(sums));
+      memset(counts, 0, sizeof(counts));
+    }
     UNROLL for (int turn = 0; turn < kPieces * Tile::steps; ++turn) {
       const int step = turn % Tile::steps;
       const auto& left = pieces[turn / Tile::steps].words[step];

@@ -20,8 +20,6 @@ from faltung.pooling import Axis, Pool, kernel_for
 from faltung.runtime import files
 from faltung.runtime.layout import Operand
 
-# Their traffic bounds a ResNet's speed. It holds all sums of pixels within ±100.
-_SHORTCUT_TYPE = torch.int16
 _HALVING = Axis(taps=2, stride=2, padding=0)
 
 
@@ -46,7 +44,8 @@ class _Layer(nn.Module):
             pool=layer.pool,
             threshold=self.vectors[0],
             keep_value=layer.saves_shortcut,
-            dtype=_SHORTCUT_TYPE,
+            # On a GPU, the shortcuts' traffic bounds a ResNet's speed.
+            dtype=torch.int16 if self.vectors.is_cuda else torch.int32,
         )
         return result if layer.saves_shortcut else (result, shortcut)
 
@@ -81,7 +80,7 @@ class _Layer(nn.Module):
 class Network(nn.Module):
     """Normalised float images, (N, 3, H, W) or for the MLP (N, 784), to logits.
 
-    `load` and `random` make one.
+    `load` and `random` make one. On a GPU, the ResNets are exact for pixels within ±100.
     """
 
     def __init__(self, name: str, tensors: list[Tensor]) -> None:
