@@ -260,4 +260,5 @@ class ConvRBM(Layer):
     def _sees_data(self, visible: Tensor) -> Tensor:
         """Whether the window of each hidden position holds anything, (N, 1, *positions)."""
         ones = visible.new_ones(1, 1, *self.kernel_size)
-        return self._forward(visible.amax(1, keepdim=True), ones, None, self.stride) > 0
+        largest = visible.amax(1, keepdim=True) if visible.shape[1] > 1 else visible
+        return self._forward(largest, ones, None, self.stride) > 0

@@ -11,8 +11,9 @@ from faltung import options
 from faltung.errors import ArgumentError, one_of
 from faltung.rbm.layers import ConvRBM, Layer, Parameters
 from faltung.rbm.sampling import sample_bernoulli
-from faltung.runtime.layout import in_format
+from faltung.runtime.layout import Operand, in_format
 
+_Phases = tuple[Tensor, Tensor]  # from the data, and from the chain
 _FAST_RETENTION = 0.95
 _EARLY, _LATE = 0.25, 0.75  # shares of training
 
@@ -71,7 +72,8 @@ def check_pair(layer: Layer, schedule: Schedule) -> None:
 
 def _channels_last(layer: Layer) -> Parameters:
     """One copy of the weight serves all passes of a step, each of which would make its own."""
-    return layer._slow._replace(weight=in_format(layer.weight, True))
+    visible_bias = in_format(layer.visible_bias[None], True)[0]
+    return Parameters(in_format(layer.weight, True), layer.hidden_bias, visible_bias)
 
 
 class Trainer:
@@ -106,19 +108,22 @@ class Trainer:
         visible, slow = in_format(visible, True), _channels_last(layer)
         hidden = layer._up(visible, slow)
         dreamt, dreamt_hidden = self._run_chain(slow, hidden, generator)
-        gradients = self._gradients(slow, visible, hidden, dreamt, dreamt_hidden)
-
         rate = schedule.rate * (schedule.late_rate_factor if done >= _LATE else 1)
-        velocity = list(self._velocity)
-        torch._foreach_mul_(
-            velocity, schedule.early_momentum if done < _EARLY else schedule.momentum
-        )
-        torch._foreach_add_(velocity, list(gradients), alpha=rate)
-        torch._foreach_add_(list(layer._slow), velocity)
-        if self._fast is not None:
-            torch._foreach_mul_(list(self._fast), _FAST_RETENTION)
-            torch._foreach_add_(list(self._fast), velocity)
-        return torch.nn.functional.mse_loss(dreamt, visible)
+        momentum = schedule.early_momentum if done < _EARLY else schedule.momentum
+        moves = self._moves(slow.weight, rate, (visible, dreamt), (hidden, dreamt_hidden))
+        misses = (visible - dreamt).movedim(1, -1)
+        positions = layer.hidden_shape[1:]
+        side = math.prod(positions) ** (1 / len(positions)) if positions else 1
+        visible_move = misses.mean(0).movedim(-1, 0).mul_(rate / side)
+
+        # Torch's `_foreach` kernels would leave most of a GPU idle on tensors of these sizes.
+        for parameter, velocity, move in zip(
+            layer._slow, self._velocity, (*moves, visible_move), strict=True
+        ):
+            parameter.add_(torch.add(move, velocity, alpha=momentum, out=velocity))
+        for fast, velocity in zip(self._fast or (), self._velocity, strict=False):
+            torch.add(velocity, fast, alpha=_FAST_RETENTION, out=fast)
+        return (torch.linalg.vector_norm(misses) / math.sqrt(misses.numel())).square()
 
     def state_dict(self) -> dict[str, Tensor]:
         """What the next step depends on, apart from the layer."""
@@ -154,33 +159,30 @@ class Trainer:
             self._chain[:count] = sample_bernoulli(hidden, generator)
         return visible, hidden
 
-    def _gradients(
-        self,
-        slow: Parameters,
-        visible: Tensor,
-        hidden: Tensor,
-        dreamt: Tensor,
-        dreamt_hidden: Tensor,
-    ) -> Parameters:
-        layer, schedule = self.layer, self.schedule
-        positions = layer.hidden_shape[1:]
-        windows = len(visible) * math.prod(positions)
-        # Both phases in one batch, the second negated, so that one product gives their difference.
-        signed = torch.cat([hidden, dreamt_hidden])
-        phases = signed.unflatten(0, (2, len(visible)))
-        phases[1].neg_()
+    def _moves(
+        self, weight: Tensor, rate: float, visible: _Phases, hidden: _Phases
+    ) -> tuple[Tensor, Tensor]:
+        """The gradients of the weight and of the hidden bias, times `rate`."""
+        layer, schedule, count = self.layer, self.schedule, len(visible[0])
+        windows = count * math.prod(layer.hidden_shape[1:])
+        mask: Tensor | float = 1.0
         kept: Tensor | float = 1.0  # the share of windows that count
-        scale: Tensor | float = 1.0
+        scale: Tensor | float = rate
         if schedule.masked and isinstance(layer, ConvRBM):
-            mask = layer._sees_data(visible)
-            phases.mul_(mask)
-            kept = mask.mean(dtype=visible.dtype)
-            scale = torch.where(kept > 0, 1 / kept, 1)
+            mask = layer._sees_data(visible[0]).to(weight.dtype)
+            kept = mask.mean()
+            scale = torch.where(kept > 0, rate / kept, rate)
 
-        weight = layer._correlate(torch.cat([visible, dreamt]), signed)
-        weight.sub_(slow.weight, alpha=schedule.decay * windows).mul_(scale / windows)
-        mean, negated_dreamt_mean = phases.mean((1, *range(3, phases.dim())))
+        # Both phases in one batch, the second negated, so that one product gives their difference.
+        shape = (2 * count, *layer.hidden_shape)
+        like = Operand.of(hidden[0])
+        signed = like.dense(like.is_channels_last, shape).empty()
+        torch.mul(hidden[0], mask, out=signed[:count])
+        torch.mul(hidden[1], -mask, out=signed[count:])
+        move = layer._correlate(torch.cat(visible), signed)
+        move.sub_(weight, alpha=schedule.decay * windows).mul_(scale / windows)
+
+        by_sample = signed.reshape(2, count, len(weight), -1).mean(-1)
+        mean, negated_dreamt_mean = by_sample.mean(1)
         excess = mean - schedule.sparsity * kept  # Windows that are left out count as on target.
-        hidden_bias = (mean + negated_dreamt_mean - schedule.sparsity_cost * excess) * scale
-        side = math.prod(positions) ** (1 / len(positions)) if positions else 1
-        return Parameters(weight, hidden_bias, (visible - dreamt).mean(0) / side)
+        return move, (mean + negated_dreamt_mean - schedule.sparsity_cost * excess) * scale
