@@ -18,25 +18,31 @@ from faltung.conv.problem import Pass
 RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parent.parent / "docs"
 CHARTED_LAYERS = 10
-SECTIONS = {
-    "depthwise-h200": "Depthwise layers on a GPU",
-    "depthwise-cpu": "Depthwise layers on a CPU",
-    "dense-h100": "Dense, grouped and 3D layers on a GPU",
-    "local-h100": "Locally connected layers on a GPU",
-    "local-cpu": "Locally connected layers on a CPU",
-    "winograd-h100": "Winograd on a GPU",
-    "winograd-cpu": "Winograd on a CPU",
-    "nets-h100": "Frozen networks on a GPU",
-    "nets-cpu": "Frozen networks on a CPU",
-    "binary-popcount": "Binary layers and networks on a CPU with a vector popcount",
-    "binary-cpu": "Binary layers and networks on a CPU without one",
-    "binary-avx2": "Binary layers, with both sides held to AVX2",
-    "rbm-cpu": "A CD-1 step of 3D ShapeNets on a CPU, where torch's kernels run",
-    "models-h200": "Training steps on a GPU",
-    "filter-h200": "Filters on a GPU",
-    "filter-cpu": "Filters on a CPU",
-    "stream-cpu": "A volume from disk to disk",
-}
+GPU, CPU = "h100", "cpu"  # each from one run of `faltung bench`
+# The title, the file, and the family.
+SECTIONS = (
+    ("Depthwise layers on a GPU", GPU, "depthwise"),
+    ("Depthwise layers on a CPU", CPU, "depthwise"),
+    ("Dense, grouped and 3D layers on a GPU", GPU, "dense"),
+    ("Locally connected layers on a GPU", GPU, "local"),
+    ("Locally connected layers on a CPU", CPU, "local"),
+    ("Winograd on a GPU", GPU, "winograd"),
+    ("Winograd on a CPU", CPU, "winograd"),
+    ("Frozen networks on a GPU", GPU, "nets"),
+    ("More frozen networks on a GPU, from a separate run", "nets-rest-h100", "nets"),
+    ("Frozen networks on a CPU", CPU, "nets"),
+    ("Binary layers and networks on a GPU", GPU, "binary"),
+    ("Binary layers and networks on a CPU with a vector popcount", CPU, "binary"),
+    ("Binary layers and networks on a CPU without one", "binary-xeon", "binary"),
+    ("Binary layers, with both sides held to AVX2", "binary-avx2", "binary"),
+    ("A CD-1 step of 3D ShapeNets on a GPU", GPU, "rbm"),
+    ("The same on a CPU, where torch's kernels run", CPU, "rbm"),
+    ("Training steps on a GPU", GPU, "models"),
+    ("Training steps on a CPU", CPU, "models"),
+    ("Filters on a GPU", GPU, "filter"),
+    ("Filters on a CPU", CPU, "filter"),
+    ("A volume from disk to disk", "stream-cpu", "stream"),
+)
 SWEEPS = {f"sweep-{taps}-h200": taps for taps in (3, 7, 15)}
 SPREAD = ("Passes taken", "Least speed-up", "Geometric mean", "Greatest")
 HEAD = """# Results
@@ -44,12 +50,19 @@ HEAD = """# Results
 `make docs` writes this page from `benchmarks/results`. [Benchmarks](benchmarks.md) has the method.
 A speed-up below 1 is a loss, and "none" means that torch's kernel ran. float32 is without TF32,
 on both sides. TF32 is what PyTorch runs for float32 by default.
+
+The H100's figures are from one run of `faltung bench`, and so are the EPYC's with AVX-512. The
+sweeps, the streaming and the section that says so are from runs of their own.
 """
 
 
-def load(name: str) -> tuple[dict[str, str], list[Row]]:
+def load(name: str, family: str = "") -> tuple[dict[str, str], list[Row]]:
+    """The rows of one family, from a file that has several."""
     record = json.loads((RESULTS / f"{name}.json").read_text())
-    return record["machine"], [Row(**row) for row in record["rows"]]
+    rows = [Row(**row) for row in record["rows"]]
+    if name in (GPU, CPU):
+        rows = [row for row in rows if row.family == family]
+    return record["machine"], rows
 
 
 def speedup(row: Row) -> str:
@@ -100,6 +113,13 @@ def filter_lines(rows: list[Row]) -> Iterator[list[str]]:
             yield [*line, speedup(row), over_copy, *last]
 
 
+def binary_line(row: Row) -> list[str]:
+    time, peer_time = times(row)
+    is_network = row.layout == "logits" and row.time
+    rate = f"{int(row.shape.split('x')[0]) / row.time:,.0f}" if is_network else ""
+    return [row.case, row.shape, row.dtype, time, f"{row.peer} {peer_time}", speedup(row), rate]
+
+
 def dense_sweep_section() -> Iterator[str]:
     machine, rows = load("dense-sweep-h100")
     yield '## What "auto" takes from cuDNN\n'
@@ -142,10 +162,9 @@ def tile_sweep_section() -> Iterator[str]:
     yield table(("Tile", *(f"{taps}x{taps}" for taps in SWEEPS.values())), lines)
 
 
-def section(name: str) -> Iterator[str]:
-    machine, rows = load(name)
-    family = name.split("-")[0]
-    yield f"## {SECTIONS[name]}\n"
+def section(title: str, name: str, family: str) -> Iterator[str]:
+    machine, rows = load(name, family)
+    yield f"## {title}\n"
     command = "python benchmarks/streaming.py" if family == "stream" else f"faltung bench {family}"
     yield f"`{command}`: {', '.join(f'{k} {v}' for k, v in machine.items())}.\n"
     if family == "stream":
@@ -169,8 +188,10 @@ def section(name: str) -> Iterator[str]:
         yield table(head[: len(lines[0])], lines)
         return
     if family == "binary":
-        lines = ([r.case, r.shape, r.dtype, r.layout, *times(r), speedup(r)] for r in rows)
-        yield table(("Case", "Input", "From", "To", "faltung", "torch float32", "Speed-up"), lines)
+        lines = map(binary_line, rows)
+        yield table(
+            ("Case", "Input", "From", "faltung", "Peer", "Speed-up", "Images a second"), lines
+        )
         return
     formats = ("Speed-up", *map(str.capitalize, LAYOUTS))
     if family in ("local", "winograd", "nets"):
@@ -192,7 +213,7 @@ def section(name: str) -> Iterator[str]:
 
 
 def draw_chart() -> None:
-    machine, rows = load("depthwise-h200")
+    machine, rows = load(GPU, "depthwise")
     best = [row for row in rows if (row.layout, row.step) == (BEST_LAYOUT, ALL_PASSES)]
     charted = sorted(best[:CHARTED_LAYERS], key=lambda row: row.speedup or 0)
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "faltung", "font.size": 9})
@@ -207,7 +228,7 @@ def draw_chart() -> None:
 
 if __name__ == "__main__":
     sweeps = (dense_sweep_section(), winograd_sweep_section(), tile_sweep_section())
-    sections = (*map(section, SECTIONS), *sweeps)
+    sections = (*itertools.starmap(section, SECTIONS), *sweeps)
     parts = [HEAD, *itertools.chain.from_iterable(sections)]
     (DOCS / "results.md").write_text("\n".join(parts))
     draw_chart()
