@@ -181,6 +181,21 @@ def test_updates_equal_the_formulas(case, device, monkeypatch):
             torch.testing.assert_close(parameter.cpu(), expected.float())
 
 
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("filled", [np.s_[:], np.s_[0, 0, 0, 0]], ids=["full", "one pixel"])
+def test_float16_learns_from_more_windows_than_it_can_count(filled, masked):
+    visible, velocities = torch.zeros(128, 1, 32, 32), []
+    visible[filled] = 1
+    for dtype in (torch.float32, torch.float16):
+        layer = rbm.ConvRBM(1, 1, (32, 32), 1).to(dtype)
+        for parameter, value in zip(layer.parameters(), (0, 20, -1), strict=True):
+            torch.nn.init.constant_(parameter, value)
+        trainer = rbm.Trainer(layer, rbm.Schedule(rate=0.001, masked=masked))
+        trainer.step(visible.to(dtype))
+        velocities.append(trainer.state_dict()["velocity.weight"].item())
+    assert velocities[1] == pytest.approx(velocities[0], rel=0.01)
+
+
 @pytest.mark.parametrize("count", [0, 3])
 def test_an_empty_batch_divides_by_no_zero(count):
     layer = rbm.ConvRBM(1, 2, (6, 6, 6), 3)

@@ -165,21 +165,22 @@ class Trainer:
         """The gradients of the weight and of the hidden bias, times `rate`."""
         layer, schedule, count = self.layer, self.schedule, len(visible[0])
         windows = count * math.prod(layer.hidden_shape[1:])
+        dtype = torch.promote_types(weight.dtype, torch.float32)  # `windows` may be past float16
         mask: Tensor | float = 1.0
         kept: Tensor | float = 1.0  # the share of windows that count
         scale: Tensor | float = rate
         if schedule.masked and isinstance(layer, ConvRBM):
-            mask = layer._sees_data(visible[0]).to(weight.dtype)
+            mask = layer._sees_data(visible[0]).to(dtype)
             kept = mask.mean()
             scale = torch.where(kept > 0, rate / kept, rate)
 
         # Both phases in one batch, the second negated, so that one product gives their difference.
         shape = (2 * count, *layer.hidden_shape)
-        like = Operand.of(hidden[0])
+        like = Operand.of(hidden[0])._replace(dtype=dtype)
         signed = like.dense(like.is_channels_last, shape).empty()
         torch.mul(hidden[0], mask, out=signed[:count])
         torch.mul(hidden[1], -mask, out=signed[count:])
-        move = layer._correlate(torch.cat(visible), signed)
+        move = layer._correlate(torch.cat(visible).to(dtype), signed)
         move.sub_(weight, alpha=schedule.decay * windows).mul_(scale / windows)
 
         by_sample = signed.reshape(2, count, len(weight), -1).mean(-1)
