@@ -36,7 +36,7 @@ SECTIONS = (
     ("Binary layers and networks on a CPU without one", "binary-xeon", "binary"),
     ("Binary layers, with both sides held to AVX2", "binary-avx2", "binary"),
     ("A CD-1 step of 3D ShapeNets on a GPU", GPU, "rbm"),
-    ("The same on a CPU, where torch's kernels run", CPU, "rbm"),
+    ("The same step on a CPU, with torch's convolutions in it", CPU, "rbm"),
     ("Training steps on a GPU", GPU, "models"),
     ("Training steps on a CPU", CPU, "models"),
     ("Filters on a GPU", GPU, "filter"),
@@ -52,7 +52,8 @@ A speed-up below 1 is a loss, and "none" means that torch's kernel ran. float32 
 on both sides. TF32 is what PyTorch runs for float32 by default.
 
 The H100's figures are from one run of `faltung bench`, and so are the EPYC's with AVX-512. The
-sweeps, the streaming and the section that says so are from runs of their own.
+sweeps, the streaming, the binary layers on the Xeon and with AVX2, and the section that says so are
+from runs of their own.
 """
 
 
@@ -66,7 +67,9 @@ def load(name: str, family: str = "") -> tuple[dict[str, str], list[Row]]:
 
 
 def speedup(row: Row) -> str:
-    return "none" if row.speedup is None else f"{row.speedup:.2f}x"
+    """The step of an RBM is ours whoever runs its convolutions, and so is any loss in it."""
+    ratio = row.peer_time / row.time if row.family == "rbm" and row.time else row.speedup
+    return "none" if ratio is None else f"{ratio:.2f}x"
 
 
 def times(row: Row) -> list[str]:
