@@ -6,6 +6,7 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
+from ranks import device
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -19,7 +20,7 @@ from faltung import ArgumentError
 
 @functools.cache
 def mesh_of(*shape):
-    return init_device_mesh("cpu", shape or (dist.get_world_size(),))
+    return init_device_mesh(device(), shape or (dist.get_world_size(),))
 
 
 def cut(tensor, *axes, mesh=None):
@@ -27,8 +28,19 @@ def cut(tensor, *axes, mesh=None):
     return distribute_tensor(tensor.detach(), mesh or mesh_of(), placements, src_data_rank=None)
 
 
-def whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+def cut_like(tensor, other):
+    if not isinstance(other, DTensor):
+        return tensor
+    mesh, placements = other.device_mesh, other.placements
+    return distribute_tensor(tensor.detach(), mesh, placements, src_data_rank=None)
+
+
+def assert_shares_close(ours, wholes, **tolerance):
+    """Each rank looks at its own share, since gloo cannot gather a DTensor on a GPU."""
+    assert [tensor.shape for tensor in ours] == [tensor.shape for tensor in wholes]
+    sides = (ours, map(cut_like, wholes, ours))
+    shares = [[t.to_local() if isinstance(t, DTensor) else t for t in side] for side in sides]
+    assert_close(*shares, **tolerance)
 
 
 def compare(function, tensors, sharded, **tolerance):
@@ -36,21 +48,21 @@ def compare(function, tensors, sharded, **tolerance):
     outcomes, gradient = [], None
     for given in (tensors, sharded):
         leaves = [tensor.requires_grad_() for tensor in given if tensor is not None]
-        result = whole(function(*given))
-        gradient = torch.randn_like(result) if gradient is None else gradient
-        outcomes.append([result, *map(whole, torch.autograd.grad(result, leaves, gradient))])
-    assert_close(outcomes[1], outcomes[0], **tolerance)
+        result = function(*given)
+        gradient = torch.randn_like(result) if gradient is None else cut_like(gradient, result)
+        outcomes.append([result, *torch.autograd.grad(result, leaves, gradient)])
+    assert_shares_close(outcomes[1], outcomes[0], **tolerance)
 
 
 def check_layer(layer, axes, is_transposed=False, algorithm="auto", mesh_shape=()):
     torch.manual_seed(0)
     geometry, options, mesh = layer.geometry, layer.options, mesh_of(*mesh_shape)
-    input, weight, bias, residual = layer.tensors("cpu")
+    input, weight, bias, residual = layer.tensors(device())
     if is_transposed:
         del options["padding_mode"]
         options["output_padding"] = geometry.unread
-        input = layer.random(geometry.output_shape, "cpu", layer.layout)
-        bias, residual = layer.random(geometry.input_shape[1], "cpu"), None
+        input = layer.random(geometry.output_shape, device(), layer.layout)
+        bias, residual = layer.random(geometry.input_shape[1], device()), None
     name = ("conv_transpose{}d" if is_transposed else "conv{}d").format(geometry.dims)
     options |= {"activation": layer.activation, "algorithm": algorithm}
 
@@ -125,9 +137,9 @@ def check_training(way):
         nn.ReLU(),
         nn.Conv2d(16, 16, 7, padding=3, groups=16),
         nn.ConvTranspose2d(16, 3, 4, stride=2, padding=1),
-    )
+    ).to(device())
     model = converted = faltung.convert(copy.deepcopy(alone))
-    images = torch.randn(6, 3, 22, 20)
+    images = torch.randn(6, 3, 22, 20).to(device())
     share = images.chunk(dist.get_world_size())[dist.get_rank()]
     if way == "DDP":
         model = DistributedDataParallel(model)
@@ -144,4 +156,4 @@ def check_training(way):
             optimizer.zero_grad()
             ((net(input) - input).square().sum() / input.numel()).backward()
             optimizer.step()
-    assert_close(list(map(whole, converted.parameters())), list(alone.parameters()))
+    assert_shares_close(list(converted.parameters()), list(alone.parameters()))

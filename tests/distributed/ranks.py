@@ -1,4 +1,4 @@
-"""Real processes on gloo over loopback, which stay up and run one function after another."""
+"""Real processes that talk over loopback, which stay up and run one function after another."""
 
 import datetime
 import multiprocessing
@@ -11,11 +11,11 @@ import torch.distributed as dist
 
 
 class Ranks:
-    def __init__(self, count, folder):
-        context = multiprocessing.get_context("forkserver")
+    def __init__(self, count, folder, backend="gloo"):
+        context = multiprocessing.get_context("forkserver" if backend == "gloo" else "spawn")
         context.set_forkserver_preload(["faltung", "torch.distributed.fsdp", "torch._dynamo"])
         self.pools = [
-            ProcessPoolExecutor(1, context, _join, (rank, count, folder / "store"))
+            ProcessPoolExecutor(1, context, _join, (backend, rank, count, folder / "store"))
             for rank in range(count)
         ]
 
@@ -32,8 +32,17 @@ class Ranks:
             pool.shutdown()
 
 
-def _join(rank, count, store):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+def device():
+    """Where this rank keeps its tensors."""
+    return "cpu" if dist.get_backend() == "gloo" else "cuda"
+
+
+def _join(backend, rank, count, store):
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     torch.set_num_threads(1)
+    if backend != "gloo":
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        torch.backends.cudnn.allow_tf32 = False
     timeout = datetime.timedelta(minutes=2)
-    dist.init_process_group("gloo", f"file://{store}", timeout, count, rank)
+    dist.init_process_group(backend, f"file://{store}", timeout, count, rank)

@@ -9,10 +9,26 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from ranks import Ranks
 
+WAYS = ["DDP", "FSDP", "plain parameters", "replicated"]
+OURS = {
+    "depthwise": Layer((17, 20), 5, padding=2, border="reflect", bias=True, layout="last"),
+    "winograd": Layer((19, 9), padding=1, groups=1, inputs=16, outputs=16, layout="last"),
+}
+OURS_ON_A_GPU = OURS | {"implicit_gemm": Layer((11, 6, 7), 3, 2, 1, inputs=3, border="circular")}
+
 
 @pytest.fixture(scope="module", params=[2, 3])
 def ranks(request, tmp_path_factory):
     ranks = Ranks(request.param, tmp_path_factory.mktemp("ranks"))
+    yield ranks
+    ranks.close()
+
+
+@pytest.fixture(scope="module", params=["nccl", "cuda:gloo"])
+def gpu_ranks(request, tmp_path_factory):
+    """NCCL wants a card for each rank. With gloo, two can share one."""
+    count = min(torch.cuda.device_count(), 3) if request.param == "nccl" else 2
+    ranks = Ranks(count, tmp_path_factory.mktemp("ranks"), request.param)
     yield ranks
     ranks.close()
 
@@ -28,15 +44,15 @@ def test_random_layers(ranks, border, data, dims):
     ranks.run(on_each_rank.check_layer, layer, [axis], is_transposed)
 
 
-@pytest.mark.parametrize(
-    ("layer", "algorithm"),
-    [
-        (Layer((17, 20), 5, padding=2, border="reflect", bias=True, layout="last"), "depthwise"),
-        (Layer((19, 9), padding=1, groups=1, inputs=16, outputs=16, layout="last"), "winograd"),
-    ],
-)
-def test_our_kernels(ranks, layer, algorithm):
-    ranks.run(on_each_rank.check_layer, layer, [2], False, algorithm)
+@pytest.mark.parametrize("algorithm", OURS)
+def test_our_kernels(ranks, algorithm):
+    ranks.run(on_each_rank.check_layer, OURS[algorithm], [2], False, algorithm)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("algorithm", OURS_ON_A_GPU)
+def test_our_kernels_on_a_gpu(gpu_ranks, algorithm):
+    gpu_ranks.run(on_each_rank.check_layer, OURS_ON_A_GPU[algorithm], [2], False, algorithm)
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])
@@ -58,9 +74,15 @@ def test_what_cannot_be_right_is_refused(ranks):
     ranks.run(on_each_rank.check_refusals)
 
 
-@pytest.mark.parametrize("way", ["DDP", "FSDP", "plain parameters", "replicated"])
+@pytest.mark.parametrize("way", WAYS)
 def test_converted_models_train(ranks, way):
     ranks.run(on_each_rank.check_training, way)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", WAYS)
+def test_converted_models_train_on_a_gpu(gpu_ranks, way):
+    gpu_ranks.run(on_each_rank.check_training, way)
 
 
 def test_a_mesh_of_two_axes(tmp_path):
