@@ -1,6 +1,7 @@
 """`faltung filter` on arrays that it takes a block at a time."""
 
 import ast
+import errno
 import json
 import shutil
 import signal
@@ -73,6 +74,35 @@ def test_zarr_keeps_its_storage_and_attributes(run, storage):
     expected = scipy.ndimage.uniform_filter(VOLUME, 3, axes=(1, 2), mode="wrap")
     np.testing.assert_allclose(result[:], expected)
     assert sorted(map(str, Path().iterdir())) == ["in.zarr", "out.zarr"]
+
+
+@pytest.mark.parametrize(("mode", "workers"), [("reflect", 2), ("wrap", 1)])
+def test_a_chunk_is_decoded_once_and_not_kept_for_long(run, monkeypatch, mode, workers):
+    volume = np.random.default_rng(0).random((61, 13, 11))  # The last chunks are thin.
+    zarr.create_array("in.zarr", data=volume, chunks=(5, 6, 5))
+    monkeypatch.setattr(streaming, "_VALUES_AT_ONCE", 300)
+    monkeypatch.setattr(streaming, "_MOST_WORKERS", workers)
+    counts, kept, decode = np.zeros(volume.shape), [], zarr.Array.__getitem__
+
+    def counting(array, region):
+        counts[region] += 1
+        kept.append(len([*Path().glob("tmp*/*-*-*")]))
+        return decode(array, region)
+
+    monkeypatch.setattr(zarr.Array, "__getitem__", counting)
+    assert run(f"filter in.zarr out.npy --box 7 --mode {mode}")[0] == 0
+    assert (counts == 1).all()
+    assert 0 < max(kept) < len(kept) * 0.6
+    expected = scipy.ndimage.uniform_filter(volume, 7, mode=mode)
+    np.testing.assert_allclose(np.load("out.npy"), expected)
+
+
+def test_a_disk_that_fills_up_is_not_blamed_on_the_input(run, monkeypatch):
+    zarr.create_array("in.zarr", data=VOLUME, chunks=(7, 9, 13))
+    full = OSError(errno.ENOSPC, "No space left on device")
+    monkeypatch.setattr(Path, "write_bytes", mock.Mock(side_effect=full))
+    assert run("filter in.zarr out.npy --box 3")[0] == f"faltung: {full}"
+    assert [*Path().iterdir()] == [Path("in.zarr")]
 
 
 def test_zarr_without_room_for_a_plain_copy(run, monkeypatch):

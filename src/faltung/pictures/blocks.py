@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from faltung.pictures.picture import Pixels
 from faltung.pictures.volumes import NpyFile, Region, Volume
 from faltung.runtime.sizes import ceil_div, round_up
 
+Load = Callable[[Region], Pixels]
 _SHORTEST_RUN = 2048  # values that lie together, so that a block uses the pages that it touches
 
 
@@ -41,33 +42,34 @@ def _stretches(length: int, size: int) -> Iterator[slice]:
     return (slice(start, min(start + size, length)) for start in range(0, length, size))
 
 
-def with_margins(
-    volume: Volume, block: Region, depths: Sequence[int], wraps: bool
-) -> tuple[Pixels, Region]:
-    """The values, and where the block lies in them."""
-    windows = [_window(*axis, wraps) for axis in zip(block, depths, volume.shape, strict=True)]
+class Window(NamedTuple):
+    """A block with its margins."""
 
-    def joined(chosen: Region) -> Pixels:
-        if (axis := len(chosen)) == len(windows):
-            return volume[chosen]
-        parts = [joined((*chosen, piece)) for piece in windows[axis].pieces]
+    pieces: tuple[list[slice], ...]  # of the array along each axis, to be joined
+    inner: Region  # where the block lies in them, once they are
+
+    @classmethod
+    def around(
+        cls, block: Region, depths: Sequence[int], shape: Sequence[int], wraps: bool
+    ) -> "Window":
+        axes = (_widened(*axis, wraps) for axis in zip(block, depths, shape, strict=True))
+        return cls(*zip(*axes, strict=True))
+
+    def regions(self) -> Iterator[Region]:
+        return itertools.product(*self.pieces)
+
+    def read(self, load: Load, chosen: Region = ()) -> Pixels:
+        if (axis := len(chosen)) == len(self.pieces):
+            return load(chosen)
+        parts = [self.read(load, (*chosen, piece)) for piece in self.pieces[axis]]
         return np.concatenate(parts, axis) if len(parts) > 1 else parts[0]
 
-    return joined(()), tuple(window.block for window in windows)
 
-
-class _Window(NamedTuple):
-    """Along one axis."""
-
-    pieces: list[slice]  # of the array, to be joined
-    block: slice  # of those, once they are
-
-
-def _window(block: slice, depth: int, length: int, wraps: bool) -> _Window:
+def _widened(block: slice, depth: int, length: int, wraps: bool) -> tuple[list[slice], slice]:
     """At an edge of the array it ends, and so leaves the border to the filter, but for "wrap"."""
     start, stop = block.start - depth, block.stop + depth
     pieces = [slice(max(start, 0), min(stop, length))]
     if not wraps or block == slice(0, length):
-        return _Window(pieces, slice(block.start - pieces[0].start, block.stop - pieces[0].start))
+        return pieces, slice(block.start - pieces[0].start, block.stop - pieces[0].start)
     pieces = [slice(length + start, length), *pieces, slice(0, stop - length)]
-    return _Window([p for p in pieces if p.start < p.stop], slice(depth, stop - start - depth))
+    return [p for p in pieces if p.start < p.stop], slice(depth, stop - start - depth)

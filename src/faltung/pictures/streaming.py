@@ -11,8 +11,10 @@ import torch
 
 from faltung.errors import ArgumentError
 from faltung.pictures import blocks, read, volumes
+from faltung.pictures.blocks import Load, Window
+from faltung.pictures.decoded import Decoded
 from faltung.pictures.picture import Picture, Pixels, check_kind, of_array
-from faltung.pictures.volumes import Region, Volume
+from faltung.pictures.volumes import Region
 from faltung.runtime import files, threads
 
 _VALUES_AT_ONCE = 2**24  # With margins, results and temporaries, a few hundred megabytes.
@@ -39,20 +41,45 @@ def run(work: Work, source: Path, target: Path, dims: int | None, progress: Prog
     with read.naming_errors(source):
         volume = volumes.open_volume(source)
         check_kind(volume.shape, volume.dtype)
-        zero = read.native(np.zeros((), volume.dtype))
-        whole = of_array(np.broadcast_to(zero, volume.shape), dims)
-    is_zarr, size = volumes.is_zarr(target), whole.pixels.nbytes
+        blank = np.broadcast_to(read.native(np.zeros((), volume.dtype)), volume.shape)
+        whole = of_array(blank, dims)
+    from_zarr, to_zarr = volumes.is_zarr(source), volumes.is_zarr(target)
+    depths = [work.depth * (axis in whole.axes) for axis in range(blank.ndim)]
+    workers = min(torch.get_num_threads(), _MOST_WORKERS)
+    copies = 2 if from_zarr or to_zarr else 1  # Codecs hold some of their own.
+
+    def load_stored(region: Region) -> Pixels:
+        with read.naming_errors(source):
+            return read.native(volume[region])
+
     with files.replacing(target) as draft:
-        if size > (free := shutil.disk_usage(draft.parent).free) and not is_zarr:
-            raise ArgumentError(f"{target} needs {size:,} bytes; {free:,} are free")
-        result = volumes.create(draft, volume, zero.dtype, is_zarr)
-        if volumes.is_zarr(source) and whole.pixels.size > _VALUES_AT_ONCE and 3 * size < free:
-            # Otherwise a chunk is decoded again for the margins of up to 26 blocks around it.
-            plain = volumes.create(draft.with_name("plain"), volume, zero.dtype, as_zarr=False)
-            _fill("Decoding", Work(lambda part: part), source, volume, plain, whole, progress)
-            volume = plain
-        _fill("Filtering", work, source, volume, result, whole, progress)
+        if blank.nbytes > (free := shutil.disk_usage(draft.parent).free) and not to_zarr:
+            raise ArgumentError(f"{target} needs {blank.nbytes:,} bytes; {free:,} are free")
+        result = volumes.create(draft, volume, blank.dtype, to_zarr)
+        regions = blocks.cut(volume, result, depths, _VALUES_AT_ONCE // (workers * copies))
+        windows = [Window.around(block, depths, blank.shape, work.wraps) for block in regions]
+        load: Load = load_stored
+        if from_zarr:
+            reads = (region for window in windows for region in window.regions())
+            decoded = Decoded(load, blank, regions, reads, draft.parent)
+            if 2 * decoded.most_bytes < shutil.disk_usage(draft.parent).free:
+                load = decoded
+
+        def fill(block: Region, window: Window) -> None:
+            with threads.shared_by(min(workers, len(regions))):
+                result[block] = _applied(work, whole, window.read(load))[window.inner]
+
+        pool = ThreadPoolExecutor(workers)
+        try:
+            list(zip(progress("Filtering", regions), pool.map(fill, regions, windows), strict=True))
+        finally:
+            pool.shutdown(cancel_futures=True)
     return whole
+
+
+def _applied(work: Work, whole: Picture, part: Pixels) -> Pixels:
+    pixels = part.reshape(*part.shape[: whole.pixels.ndim - 1], -1)
+    return work.apply(whole._replace(pixels=pixels)).pixels.reshape(part.shape)
 
 
 def _check_names(source: Path, target: Path) -> None:
@@ -65,33 +92,3 @@ def _check_names(source: Path, target: Path) -> None:
         if target.is_dir():
             return
     files.check_writable("OUT", target)
-
-
-def _fill(
-    verb: str,
-    work: Work,
-    path: Path,
-    source: Volume,
-    target: Volume,
-    whole: Picture,
-    progress: Progress,
-) -> None:
-    depths = [work.depth * (axis in whole.axes) for axis in range(len(source.shape))]
-    workers = min(torch.get_num_threads(), _MOST_WORKERS)
-    is_plain = all(isinstance(volume, volumes.NpyFile) for volume in (source, target))
-    copies = 1 if is_plain else 2  # Codecs hold some of their own.
-    regions = blocks.cut(source, target, depths, _VALUES_AT_ONCE // (workers * copies))
-
-    def fill(block: Region) -> None:
-        with read.naming_errors(path):
-            stored, inner = blocks.with_margins(source, block, depths, work.wraps)
-        pixels: Pixels = read.native(stored).reshape(*stored.shape[: whole.pixels.ndim - 1], -1)
-        with threads.shared_by(min(workers, len(regions))):
-            result = work.apply(whole._replace(pixels=pixels))
-        target[block] = result.pixels.reshape(stored.shape)[inner]
-
-    pool = ThreadPoolExecutor(workers)
-    try:
-        list(zip(progress(verb, regions), pool.map(fill, regions), strict=True))
-    finally:
-        pool.shutdown(cancel_futures=True)

@@ -1,7 +1,9 @@
 """Arrays on disk, in .npy files and Zarr stores, which are read and written a block at a time."""
 
 import math
+import os
 import re
+import threading
 from pathlib import Path
 from typing import Any, Literal
 
@@ -46,6 +48,9 @@ def create(path: Path, like: Volume, dtype: np.dtype[Any], as_zarr: bool) -> Vol
     if not as_zarr:
         is_fortran = isinstance(like, NpyFile) and like.is_fortran
         np.lib.format.open_memmap(path, "w+", dtype, like.shape, is_fortran)
+        if hasattr(os, "posix_fallocate"):  # Filling holes makes a write take twice as long.
+            with path.open("r+b") as file:
+                os.posix_fallocate(file.fileno(), 0, path.stat().st_size)
         return NpyFile(path)
     with needing_extra("zarr"):
         import zarr
@@ -107,9 +112,10 @@ class NpyFile:
         self.path = path
         self.shape, self.is_fortran, self.dtype, self._offset = npy_header(path)
         self.chunks = (1,) * len(self.shape)
+        self._writing = threading.Lock()  # Linux has one of its own, on which threads would spin.
 
     def __getitem__(self, region: Region) -> Pixels:
-        return np.array(self._map("r")[region])
+        return np.asarray(self._map("r")[region])
 
     def __setitem__(self, region: Region, values: Pixels) -> None:
         whole = self._map("r+")
@@ -118,7 +124,7 @@ class NpyFile:
         if not plane.flags.c_contiguous or plane.nbytes < _LEAST_WRITE:
             block[...] = values
             return
-        with self.path.open("r+b") as file:  # This takes half the time of faulting pages in.
+        with self._writing, self.path.open("r+b") as file:  # Faulting pages in takes twice as long.
             for index in np.ndindex(planes):
                 file.seek(whole.offset + block[index].ctypes.data - whole.ctypes.data)
                 file.write(np.ascontiguousarray(values[index]).data)
