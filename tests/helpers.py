@@ -8,7 +8,8 @@ import torch
 import faltung
 from faltung.conv import plans, reference
 from faltung.conv.epilogue import Activation
-from faltung.conv.problem import Border, Geometry, Pass
+from faltung.conv.problem import Geometry, Pass
+from faltung.runtime.borders import PADDING_MODES
 
 
 class Backend(NamedTuple):
@@ -77,7 +78,7 @@ class Layer:
             per_axis(self.dilation),
             *zip(*pairs, strict=True),
             self.groups,
-            Border(self.border),
+            {mode: border for border, mode in PADDING_MODES.items()}[self.border],
             self.local,
         )
 

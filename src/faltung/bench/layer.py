@@ -8,7 +8,8 @@ import torch
 
 from faltung.bench.results import dtype_name
 from faltung.conv.padding import prepadded
-from faltung.conv.problem import Border, Geometry, Pass, Problem
+from faltung.conv.problem import Geometry, Pass, Problem
+from faltung.runtime.borders import Border
 from faltung.runtime.layout import Operand, Shape
 
 LAYOUTS = {"channels first": False, "channels last": True}
@@ -45,7 +46,7 @@ class Layer(NamedTuple):
         padding = half if self.padding is None else per_axis(self.padding)
         groups = self.groups if self.outputs else channels
         weight_shape = (self.outputs or channels * self.multiplier, channels // groups, *taps)
-        options = (stride, dilation, padding, padding, groups, Border.ZEROS, self.is_local)
+        options = (stride, dilation, padding, padding, groups, Border.CONSTANT, self.is_local)
         return Geometry(self.input_shape, weight_shape, *options)
 
     @property

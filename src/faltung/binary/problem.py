@@ -10,7 +10,7 @@ from torch import Tensor
 
 from faltung.binary.bits import BitTensor
 from faltung.runtime.layout import Operand
-from faltung.runtime.sizes import ceil_div
+from faltung.runtime.sizes import ceil_div, reach, window_count
 
 VALUE_TYPES = (
     torch.int16,
@@ -36,8 +36,8 @@ class Axis(NamedTuple):
     @property
     def length(self) -> int:
         """Of the sums, which are not yet pooled."""
-        padded, reach = self.before + self.size + self.after, (self.taps - 1) * self.dilation + 1
-        return (padded - reach) // self.stride + 1
+        padded = self.before + self.size + self.after
+        return window_count(padded, reach(self.taps, self.dilation), self.stride)
 
 
 class Geometry(NamedTuple):

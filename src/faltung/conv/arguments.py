@@ -6,11 +6,13 @@ import torch
 
 from faltung import options
 from faltung.conv.epilogue import Activation
-from faltung.conv.problem import Border, Geometry, Pass, Problem, reach
+from faltung.conv.problem import Geometry, Pass, Problem
 from faltung.errors import ArgumentError, one_of
+from faltung.runtime.borders import PADDING_MODES, Border
 from faltung.runtime.layout import Operand, Shape
+from faltung.runtime.sizes import reach
 
-_BORDERS = {border.value: border for border in Border}
+_BORDERS = {mode: border for border, mode in PADDING_MODES.items()}
 _ACTIVATIONS: dict[str | None, Activation] = {
     None: Activation.IDENTITY,
     **{kind.value: kind for kind in Activation if kind != Activation.IDENTITY},
@@ -123,7 +125,7 @@ def _geometry(arguments: Arguments, input_shape: Shape, second_shape: Shape) -> 
     border = _BORDERS[one_of("padding_mode", arguments.padding_mode, tuple(_BORDERS))]
     weight_shape = _weight_shape(arguments, second_shape, groups)
     _check_channels(arguments.pass_, input_shape, weight_shape, groups)
-    reaches = reach(weight_shape[2:], dilation)
+    reaches = tuple(reach(*axis) for axis in zip(weight_shape[2:], dilation, strict=True))
 
     if arguments.pass_ == Pass.INPUT_GRADIENT:
         size, before, after = _untranspose(arguments, input_shape[2:], reaches, stride, dilation)
@@ -189,14 +191,14 @@ def _check_fit(geometry: Geometry) -> None:
             f"weight must fit in the padded input, but with its dilation it spans {geometry.reach} "
             f"and the padded input {geometry.padded_size}"
         )
-    if geometry.border == Border.ZEROS:
+    if geometry.border == Border.CONSTANT:
         return
     for length, before, after in zip(size, geometry.before, geometry.after, strict=True):
-        most = length - 1 if geometry.border == Border.REFLECT else length
-        if length == 0 or (geometry.border != Border.REPLICATE and max(before, after) > most):
+        most = length - 1 if geometry.border == Border.MIRROR else length
+        if length == 0 or (geometry.border != Border.NEAREST and max(before, after) > most):
             raise ArgumentError(
                 f"padding can be at most {max(most, 0)} on an axis of length {length} with "
-                f"padding_mode={geometry.border.value!r}, not {max(before, after)}"
+                f"padding_mode={PADDING_MODES[geometry.border]!r}, not {max(before, after)}"
             )
 
 

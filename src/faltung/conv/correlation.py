@@ -17,8 +17,9 @@ import torch
 from torch import Tensor
 
 from faltung.conv.epilogue import Activation
-from faltung.conv.problem import Border, Pass, Problem
+from faltung.conv.problem import Pass, Problem
 from faltung.conv.stencil import Map, View, map_of
+from faltung.runtime.borders import Border
 from faltung.runtime.sizes import ceil_div
 
 TILE, PATCH, ELEMENTS = 4, 6, 36

@@ -7,13 +7,14 @@ from torch import Tensor
 
 from faltung.conv import derivatives, plans
 from faltung.conv.epilogue import Activation
-from faltung.conv.problem import Border, Geometry, Pass, Step
+from faltung.conv.problem import Geometry, Pass, Step
+from faltung.runtime.borders import Border
 from faltung.runtime.layout import Operand
 
 _SCHEMA = (
     "(Tensor first, Tensor second, Tensor? bias, Tensor? residual, SymInt[] input_shape, "
     "SymInt[] weight_shape, SymInt[] stride, SymInt[] dilation, SymInt[] before, SymInt[] after, "
-    "SymInt groups, str border, bool is_local, str which_pass, str algorithm, str activation) "
+    "SymInt groups, int border, bool is_local, str which_pass, str algorithm, str activation) "
     "-> Tensor"
 )
 

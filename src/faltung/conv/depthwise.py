@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from faltung.conv import folding
-from faltung.conv.problem import Border, Pass, Problem, Run
+from faltung.conv.problem import Pass, Problem, Run
 from faltung.conv.stencil import Apply, Stencil, Weights, axes_of, map_of
 from faltung.runtime import cuda
+from faltung.runtime.borders import Border
 from faltung.runtime.layout import Operand
 from faltung.runtime.memory import Allocator
 
@@ -110,7 +111,7 @@ def prepare(problem: Problem) -> Run:
         return lambda *_: result.empty().zero_()
     if problem.pass_ == Pass.WEIGHT_GRADIENT:
         return _prepare_weights(problem)
-    if problem.pass_ == Pass.INPUT_GRADIENT and problem.geometry.border != Border.ZEROS:
+    if problem.pass_ == Pass.INPUT_GRADIENT and problem.geometry.border != Border.CONSTANT:
         return folding.prepare(problem, _prepare_apply)
     return _prepare_apply(problem)
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from faltung.conv import against_cudnn, folding
-from faltung.conv.problem import Border, Pass, Problem, Run
+from faltung.conv.problem import Pass, Problem, Run
 from faltung.runtime import cuda, tritons
+from faltung.runtime.borders import Border
 
 _GPU_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _DTYPES = {"cuda": _GPU_DTYPES, "meta": _GPU_DTYPES, "cpu": (torch.float32,)}
@@ -66,7 +67,7 @@ def prepare(problem: Problem) -> Run:
     result = problem.result
     if problem.geometry.input_shape[0] == 0:
         return lambda *_: result.empty().zero_()
-    if problem.pass_ == Pass.INPUT_GRADIENT and problem.geometry.border != Border.ZEROS:
+    if problem.pass_ == Pass.INPUT_GRADIENT and problem.geometry.border != Border.CONSTANT:
         return folding.prepare(problem, _backend(problem.device).prepare)
     if problem.bias is None or len(problem.bias.shape) == 1:
         return _backend(problem.device).prepare(problem)

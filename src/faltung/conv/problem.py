@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from faltung.conv.epilogue import Activation
+from faltung.runtime.borders import Border
 from faltung.runtime.derived import DerivedWeights, Source
 from faltung.runtime.layout import Operand, Shape
+from faltung.runtime.sizes import reach, window_count
 
 Run = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
 """What an algorithm makes of a Problem: (first, second, bias, residual) -> result."""
@@ -22,25 +24,6 @@ class Pass(enum.StrEnum):
     FORWARD = "forward"  # input, weight -> output
     INPUT_GRADIENT = "input gradient"  # output, weight -> input: a transposed convolution
     WEIGHT_GRADIENT = "weight gradient"  # input, output -> weight
-
-
-class Border(enum.StrEnum):
-    """What lies outside the input, under the names of torch's `padding_mode`."""
-
-    ZEROS = "zeros"
-    REFLECT = "reflect"
-    REPLICATE = "replicate"
-    CIRCULAR = "circular"
-
-    def shown(self, position: int, length: int) -> int | None:
-        """The element that a position of the padded axis shows, or None for a zero."""
-        if self == Border.REFLECT:
-            return length - 1 - abs(length - 1 - abs(position))
-        if self == Border.REPLICATE:
-            return min(max(position, 0), length - 1)
-        if self == Border.CIRCULAR:
-            return position % length
-        return position if 0 <= position < length else None
 
 
 class Geometry(NamedTuple):
@@ -82,7 +65,7 @@ class Geometry(NamedTuple):
     @property
     def reach(self) -> Shape:
         """The filter's size with its dilation."""
-        return reach(self.filter_size, self.dilation)
+        return tuple(reach(*axis) for axis in zip(self.filter_size, self.dilation, strict=True))
 
     @property
     def strides_tile_the_filter(self) -> bool:
@@ -99,7 +82,7 @@ class Geometry(NamedTuple):
     @property
     def output_shape(self) -> Shape:
         axes = zip(self.padded_size, self.reach, self.stride, strict=True)
-        size = tuple((padded - reach) // stride + 1 for padded, reach, stride in axes)
+        size = tuple(window_count(*axis) for axis in axes)
         return (self.input_shape[0], self.weight_shape[0], *size)
 
     @property
@@ -120,10 +103,6 @@ class Geometry(NamedTuple):
         if pass_ == Pass.FORWARD:
             return self.output_shape
         return self.input_shape if pass_ == Pass.INPUT_GRADIENT else self.full_weight_shape
-
-
-def reach(filter_size: Shape, dilation: Shape) -> Shape:
-    return tuple((taps - 1) * step + 1 for taps, step in zip(filter_size, dilation, strict=True))
 
 
 class Problem(NamedTuple):

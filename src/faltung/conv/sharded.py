@@ -16,9 +16,10 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from faltung.conv import epilogue
 from faltung.conv.epilogue import Activation
-from faltung.conv.problem import Border, Geometry, Pass, Problem, Step
+from faltung.conv.problem import Geometry, Pass, Problem, Step
 from faltung.errors import ArgumentError
 from faltung.runtime import halos
+from faltung.runtime.borders import Border, resolve
 from faltung.runtime.halos import Window
 from faltung.runtime.layout import Shape, in_format
 from faltung.runtime.sizes import ceil_div
@@ -121,7 +122,13 @@ def _window(sources: range, own: range, length: int, border: Border) -> Window:
     core = range(max(sources.start, own.start), min(sources.stop, own.stop))
     core = core or range(sources.stop, sources.stop)
     margins = (range(sources.start, core.start), range(core.stop, sources.stop))
-    head, tail = (tuple(border.shown(p, length) for p in margin) for margin in margins)
+
+    def shown(position: int) -> int | None:
+        if border == Border.CONSTANT:
+            return position if 0 <= position < length else None
+        return resolve(position, length, border)
+
+    head, tail = (tuple(map(shown, margin)) for margin in margins)
     return Window(head, core, tail)
 
 

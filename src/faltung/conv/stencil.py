@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 
 from faltung.conv.epilogue import Activation
-from faltung.conv.problem import Border, Geometry, Pass
+from faltung.conv.problem import Geometry, Pass
+from faltung.runtime.borders import Border
 from faltung.runtime.layout import WIDEST_ACCESS, Operand, Shape
+from faltung.runtime.sizes import reach
 
 # What a back end makes of a stencil. Weights and biases are contiguous.
 Apply = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
@@ -37,7 +39,7 @@ class Axis(NamedTuple):
 
     @property
     def reach(self) -> int:
-        return (self.taps - 1) * self.dilation + 1
+        return reach(self.taps, self.dilation)
 
 
 class View(NamedTuple):

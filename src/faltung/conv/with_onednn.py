@@ -13,7 +13,8 @@ from torch import Tensor
 
 from faltung.conv import epilogue
 from faltung.conv.epilogue import LEAKY_SLOPE, Activation
-from faltung.conv.problem import Border, Pass, Problem, Run
+from faltung.conv.problem import Pass, Problem, Run
+from faltung.runtime.borders import Border
 
 # A name, numbers and a variant.
 _ACTIVATIONS: dict[Activation, tuple[str, list[float], str]] = {
@@ -35,7 +36,7 @@ def applies(problem: Problem) -> bool:
         and problem.dtype == torch.float32
         and problem.pass_ == Pass.FORWARD
         and geometry.dims > 1
-        and (geometry.border, geometry.before) == (Border.ZEROS, geometry.after)
+        and (geometry.border, geometry.before) == (Border.CONSTANT, geometry.after)
         and math.prod(geometry.input_shape) > 0
     )
 

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from faltung.conv import by_phases, epilogue, local_torch, padding
 from faltung.conv.epilogue import Activation
-from faltung.conv.problem import Border, Geometry, Pass, Problem, Run
+from faltung.conv.problem import Geometry, Pass, Problem, Run
+from faltung.runtime.borders import Border
 from faltung.runtime.layout import Operand, in_format
 from faltung.runtime.watchers import needs_gradient
 
@@ -94,7 +95,7 @@ def _local(pass_: Pass, geometry: Geometry) -> Run:
 
 def _pads_itself(geometry: Geometry) -> bool:
     """Whether torch's convolutions can do this padding, or need a padded copy."""
-    return geometry.border == Border.ZEROS and geometry.before == geometry.after
+    return geometry.border == Border.CONSTANT and geometry.before == geometry.after
 
 
 def _options(geometry: Geometry) -> tuple[Any, ...]:

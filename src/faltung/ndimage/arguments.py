@@ -9,14 +9,10 @@ import numpy as np
 from torch import Tensor
 
 from faltung.errors import ArgumentError, ArgumentTypeError, one_of
-from faltung.ndimage.problem import MOST_TAPS, Border, Rounding, Span
+from faltung.ndimage.problem import MOST_TAPS, Rounding, Span
+from faltung.runtime.borders import Border
 
-_BORDERS = {
-    "reflect": Border.REFLECT,
-    "mirror": Border.MIRROR,
-    "nearest": Border.NEAREST,
-    "wrap": Border.WRAP,
-    "constant": Border.CONSTANT,
+_BORDERS = {border.name.lower(): border for border in Border} | {
     "grid-mirror": Border.REFLECT,
     "grid-wrap": Border.WRAP,
     "grid-constant": Border.CONSTANT,

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from faltung.errors import ArgumentError
 from faltung.ndimage import arguments
-from faltung.ndimage.problem import IDENTITY, MOST_HOST_TAPS, Border, Filter, Term
+from faltung.ndimage.problem import IDENTITY, MOST_HOST_TAPS, Filter, Term
 from faltung.runtime import watchers
+from faltung.runtime.borders import Border
 from faltung.runtime.kept import Kept
 
 _MOST_FILTERS = 512

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from faltung.errors import ArgumentError
-from faltung.ndimage.problem import Border, Factor, Filter
+from faltung.ndimage.problem import Factor, Filter
 from faltung.runtime import arrays, threads
+from faltung.runtime.borders import Border
 
 FilterArray = Callable[[Filter, torch.dtype, Any], Any]
 

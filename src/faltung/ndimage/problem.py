@@ -16,19 +16,10 @@ import torch
 from torch import Tensor
 
 from faltung.runtime import watchers
+from faltung.runtime.borders import Border
 
 MOST_TAPS = 2**20  # in one factor
 MOST_HOST_TAPS = 2048  # as float64, half of what a GPU kernel's arguments can hold
-
-
-class Border(enum.IntEnum):
-    """What lies to the left of `1 2 3 4`. Kernels know these by number."""
-
-    REFLECT = 0  # 2 1
-    MIRROR = 1  # 3 2
-    NEAREST = 2  # 1 1
-    WRAP = 3  # 3 4
-    CONSTANT = 4
 
 
 class Rounding(enum.Enum):

@@ -5,7 +5,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from faltung.ndimage import borders, precision
+from faltung.ndimage import padding, precision
 from faltung.ndimage.precision import Arithmetic
 from faltung.ndimage.problem import Rounding, Span
 
@@ -13,7 +13,7 @@ from faltung.ndimage.problem import Rounding, Span
 def correlate(image: Tensor, weights: Tensor, spans: tuple[Span, ...], cval: float) -> Tensor:
     padded, weights = image, weights.to(image.device)
     for span in spans:
-        padded = borders.pad(padded, span, cval)
+        padded = padding.pad(padded, span, cval)
     total = torch.zeros_like(image)
     for tap in itertools.product(*[range(span.taps) for span in spans]):
         window = padded

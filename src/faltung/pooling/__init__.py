@@ -11,7 +11,7 @@ from torch import Tensor
 
 from faltung.runtime import cuda, nvrtc
 from faltung.runtime.layout import WIDEST_ACCESS, Operand
-from faltung.runtime.sizes import ceil_div
+from faltung.runtime.sizes import ceil_div, window_count
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int16)
 _THREADS = 256
@@ -42,7 +42,7 @@ def kernel_for(pool: Pool, source: Operand) -> Callable[[Tensor], Tensor] | None
     """None also for maps that are not dense and channels last, or are huge."""
     samples, channels, *size = source.shape
     axes = zip(size, (pool.rows, pool.cols), strict=True)
-    lengths = [(n + 2 * axis.padding - axis.taps) // axis.stride + 1 for n, axis in axes]
+    lengths = [window_count(n + 2 * axis.padding, axis.taps, axis.stride) for n, axis in axes]
     target = source.dense(True, (samples, channels + pool.added, *lengths))
     counts = (math.prod(source.shape), math.prod(target.shape))
     is_usable = source.is_dense(channels_last=True) and not source.misalignment

@@ -51,11 +51,13 @@ class Program(NamedTuple):
 def _declare(name: str, value: Any) -> str:
     if isinstance(value, torch.dtype | None):
         return f"using {name} = {_TYPE_NAMES[value]};"
+    if isinstance(value, enum.EnumType):  # It is as wide as a field of a job.
+        members = ", ".join(value.__members__).lower()
+        return f"enum class {name} : long long {{ {members} }};"
     if isinstance(value, enum.Enum):
         kind = type(value)
-        members = ", ".join(member.name.lower() for member in kind)
         chosen = f"constexpr auto {name} = {kind.__name__}::{value.name.lower()};"
-        return f"enum class {kind.__name__} {{ {members} }};\n{chosen}"
+        return f"{_declare(kind.__name__, kind)}\n{chosen}"
     if isinstance(value, int):
         return f"constexpr auto {name} = {str(value).lower()};"
     fields = " ".join(f"static {_declare(*field)}" for field in value._asdict().items())

@@ -1,4 +1,4 @@
-"""Cutting lengths into whole pieces."""
+"""Cutting lengths into whole pieces, and into windows."""
 
 
 def ceil_div(number: int, divisor: int) -> int:
@@ -12,6 +12,15 @@ def round_up(number: int, multiple: int) -> int:
 def even_patch(taps: int, most: int, multiple: int = 1) -> int:
     """The patch that cuts `taps` into the fewest pieces of at most about `most`, evenly."""
     return min(taps, round_up(ceil_div(taps, ceil_div(taps, most)), multiple))
+
+
+def reach(taps: int, dilation: int) -> int:
+    return (taps - 1) * dilation + 1
+
+
+def window_count(padded: int, reach: int, stride: int) -> int:
+    """The length of a convolution's or a pool's result."""
+    return (padded - reach) // stride + 1
 
 
 def power_of_two(number: int) -> int:

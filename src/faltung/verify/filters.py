@@ -9,7 +9,8 @@ from torch import Tensor
 from faltung.conv.problem import Pass
 from faltung.conv.reference import error_limit
 from faltung.ndimage import reference
-from faltung.ndimage.problem import Border, Span
+from faltung.ndimage.problem import Span
+from faltung.runtime.borders import Border
 from faltung.verify.trial import Names, Script, Trial, call, check_kind, relative_error
 
 _SIZES = {1: (3000, 41), 2: (260, 15), 3: (40, 5), 4: (12, 3)}  # the longest axis, and most taps

@@ -7,7 +7,9 @@ import torch
 
 from faltung.conv import reference
 from faltung.conv.epilogue import Activation
-from faltung.conv.problem import Border, Geometry, Pass
+from faltung.conv.problem import Geometry, Pass
+from faltung.runtime.borders import PADDING_MODES, Border
+from faltung.runtime.sizes import reach
 from faltung.verify.trial import Names, Script, Trial, call, relative_error
 
 
@@ -58,11 +60,11 @@ def draw(kind: Kind, script: Script) -> Trial:
         "padding": list(zip(geometry.before, geometry.after, strict=True)),
         "dilation": geometry.dilation,
         "groups": geometry.groups,
-        "padding_mode": geometry.border.value,
+        "padding_mode": PADDING_MODES[geometry.border],
         "algorithm": kind.algorithm,
     }
     shape = geometry.result_shape(pass_)
-    if pass_ == Pass.INPUT_GRADIENT and geometry.border == Border.ZEROS and not kind.is_local:
+    if pass_ == Pass.INPUT_GRADIENT and geometry.border == Border.CONSTANT and not kind.is_local:
         function, options["output_padding"] = f"conv_transpose{geometry.dims}d", geometry.unread
         del options["padding_mode"]
     if pass_ == Pass.FORWARD or "output_padding" in options:
@@ -91,7 +93,10 @@ def draw(kind: Kind, script: Script) -> Trial:
 
 
 def _geometry(kind: Kind, script: Script) -> Geometry:
-    dims, border = script.pick(2, *kind.sizes), script.pick(Border.ZEROS, Border.ZEROS, *Border)
+    dims, border = (
+        script.pick(2, *kind.sizes),
+        script.pick(Border.CONSTANT, Border.CONSTANT, *PADDING_MODES),
+    )
     longest, most_taps = kind.sizes[dims]
     is_large = script.pick(False, True)
     axes, is_plain = [], kind == WINOGRAD or is_large or script.pick(False, False, True)
@@ -101,9 +106,9 @@ def _geometry(kind: Kind, script: Script) -> Geometry:
         stride, dilation = script.pick(1, 1, 1, 2, 3), script.pick(1, 1, 1, 1, 2)
         if is_plain:
             taps, stride, dilation = 3 if kind == WINOGRAD else taps, 1, 1
-        most = taps if border == Border.ZEROS else min(taps, size - 1)
+        most = taps if border == Border.CONSTANT else min(taps, size - 1)
         before, after = (script.random.randint(0, most) for _ in range(2))
-        size = max(size, (taps - 1) * dilation + 1 - before - after)
+        size = max(size, reach(taps, dilation) - before - after)
         axes.append((size, taps, stride, dilation, before, after))
     lengths, filter_size, strides, dilations, befores, afters = zip(*axes, strict=True)
     groups, (inputs, outputs) = script.pick(*kind.groups), script.pick(*kind.channels)

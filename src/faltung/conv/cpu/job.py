@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from faltung.conv.problem import Border
 from faltung.conv.stencil import Axis, View
+from faltung.runtime.borders import Border
 
 
 class Tile(NamedTuple):

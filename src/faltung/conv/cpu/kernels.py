@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from faltung.conv.cpu import windows
 from faltung.conv.cpu.job import Form, Job, Tile
 from faltung.conv.cpu.windows import Block, Frame, Image, Ring
-from faltung.conv.problem import Border
 from faltung.conv.stencil import Axis
+from faltung.runtime.borders import Border
 from faltung.runtime.simd import Accumulator, Pointer, Vector
 from faltung.runtime.sizes import round_up
 from faltung.runtime.tracing import (
@@ -195,7 +195,7 @@ def _slide(
 
 def _meets_data(form: Form, axis: Axis, start: Int, length: int, size: int) -> Condition:
     """False if a stretch lies wholly in zero padding, so that its work can be skipped."""
-    if form.border != Border.ZEROS or axis.reach <= length:  # It would rarely be worth the test.
+    if form.border != Border.CONSTANT or axis.reach <= length:  # It would rarely be worth the test.
         return True
     return (start > -length) & (start < size)
 

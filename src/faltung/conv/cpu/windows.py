@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from faltung.conv.cpu.job import Form, Job, Tile
-from faltung.conv.problem import Border
 from faltung.conv.stencil import View
+from faltung.runtime.borders import Border
 from faltung.runtime.simd import Pointer, Vector
+from faltung.runtime.traced_borders import resolve
 from faltung.runtime.tracing import Int, Integer, either, loop, maximum, minimum, select, when
 
 
@@ -61,7 +62,7 @@ class Frame(NamedTuple):
     left: Integer
     rows: Integer
     cols: Integer
-    border: Border = Border.ZEROS
+    border: Border = Border.CONSTANT
     upsampling: int = 1
 
 
@@ -109,17 +110,6 @@ class Ring:
                     yield fan, tap, shown, self.scratch + slot * self.size
 
 
-def resolve(position: Int, size: int, border: Border) -> Int:
-    """The element that a padded position shows; negative for a zero. As in gpu/maps.cuh."""
-    if border == Border.ZEROS:
-        return select(position < size, position, -1)
-    if border == Border.REFLECT:
-        position = minimum(maximum(position, -position), 2 * (size - 1) - position)
-    elif border == Border.CIRCULAR:
-        position = position % size
-    return minimum(maximum(position, 0), size - 1)
-
-
 def copy(tile: Tile, image: Image, frame: Frame, window: Pointer) -> None:
     pitch = frame.cols * tile.pixel
     for window_row in loop(0, frame.rows):
@@ -157,7 +147,7 @@ def _copy_row(tile: Tile, image: Image, row: Int, frame: Frame, line: Pointer) -
         count = image.channels_left if tile.channels_last else end - col
         place(col).store(image.at(tile, row, col).load_first(count))
     _clear(tile, line, maximum(end - left, 0) * tile.pixel, frame.cols * tile.pixel)
-    if frame.border != Border.ZEROS:
+    if frame.border != Border.CONSTANT:
         for margin in ((left, minimum(right, 0)), (maximum(left, width), right)):
             for col in loop(*margin):
                 copy_pixel(resolve(col, width, frame.border), col)

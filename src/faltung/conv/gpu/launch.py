@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from faltung.conv.cut import Cut
-from faltung.conv.problem import Border
 from faltung.conv.stencil import Apply, Map, Stencil, View, Weights
 from faltung.runtime import cuda, memory, nvrtc
+from faltung.runtime.borders import Border
 from faltung.runtime.memory import Allocator
 from faltung.runtime.sizes import ceil_div
 
@@ -55,7 +55,7 @@ class Kernel(NamedTuple):
 
 def readable_pack(stencil: Stencil) -> int:
     """The widest pack of the source. Columns past a border are read one by one."""
-    if stencil.channels_last or stencil.border == Border.ZEROS:
+    if stencil.channels_last or stencil.border == Border.CONSTANT:
         return stencil.source.pack
     return 1
 

@@ -1,6 +1,8 @@
 // Batches of feature maps, and their borders. Needs the constants Index, Unsigned and kBorder.
 #pragma once
 
+#include <borders.cuh>
+
 struct Point { Index sample, channel, plane, row, col; };
 
 struct View {
@@ -12,19 +14,12 @@ inline bool inside(Index position, Index size) { return Unsigned(position) < Uns
 
 // Whether a position of the padded source holds data rather than a zero.
 inline bool holds_data(Index position, Index size) {
-  return kBorder != Border::zeros || inside(position, size);
+  return kBorder != Border::constant || inside(position, size);
 }
 
-// The source element that a padded position shows. One fold is enough for any padding that torch
-// allows. The clamp also catches tiles that overhang the target, whose results are dropped.
+// The source element that a padded position shows, if it holds data.
 inline Index resolve(Index position, Index size) {
-  if (kBorder == Border::zeros) return position;
-  if (kBorder == Border::reflect) {
-    position = position < 0 ? -position : position >= size ? 2 * (size - 1) - position : position;
-  } else if (kBorder == Border::circular) {
-    position += position < 0 ? size : position >= size ? -size : 0;
-  }
-  return position < 0 ? 0 : position >= size ? size - 1 : position;
+  return kBorder == Border::constant ? position : resolve_near(position, size, kBorder);
 }
 
 // A corner of a tensor, from which a tile's accesses are (down, right) steps. With constant steps
@@ -72,7 +67,7 @@ struct Cursor {
   // If `padded`, what lies outside the tensor is its border.
   template <bool padded = false>
   Spot spot(int down, int right) const {
-    if (padded && kBorder != Border::zeros)
+    if (padded && kBorder != Border::constant)
       return {at(resolve(row + down, rows) - row, resolve(col + right, cols) - col), true};
     return {at(down, right), inside(row + down, rows) && inside(col + right, cols)};
   }

@@ -71,7 +71,7 @@ Index window_start(Index target, int first_tap) {
 template <class Axis>
 bool is_blank(Index start, Index size) {
   const Index last = start + (Axis::window - 1) * Axis::spacing;
-  return kBorder == Border::zeros && (last < 0 || start >= size);
+  return kBorder == Border::constant && (last < 0 || start >= size);
 }
 
 // The source plane that `tap` of a target plane reads, or -1 if it reads zeros.

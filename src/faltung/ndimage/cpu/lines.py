@@ -2,8 +2,9 @@
 
 from faltung.ndimage import precision
 from faltung.ndimage.cpu.job import Form, Job
-from faltung.ndimage.problem import Border, Rounding
+from faltung.ndimage.problem import Rounding
 from faltung.ndimage.stencil import Axis, Scalars
+from faltung.runtime import traced_borders
 from faltung.runtime.simd import Pointer, Vector
 from faltung.runtime.tracing import (
     Int,
@@ -14,20 +15,11 @@ from faltung.runtime.tracing import (
     maximum,
     minimum,
     select,
-    word,
 )
 
 
 def resolve(position: Int, axis: Axis) -> Int:
-    """The element that a position shows; negative for `cval`. As in ndimage/borders.py."""
-    border, size = Int(word(axis.border)), axis.size
-    repeats_edge = select(border.equals(Border.REFLECT), 1, 0)
-    period = select(border.equals(Border.WRAP), size, maximum(2 * (size - 1 + repeats_edge), 1))
-    folded = position % period
-    shown = select(folded < size, folded, period - repeats_edge - folded)
-    shown = select(border.equals(Border.NEAREST), minimum(maximum(position, 0), size - 1), shown)
-    is_outside = (position < 0) | (position >= size)
-    return select(border.equals(Border.CONSTANT) & is_outside, -1, shown)
+    return traced_borders.resolve(position, axis.size, axis.border)
 
 
 def scalar(job: Job, name: str) -> Vector:

@@ -8,6 +8,7 @@ from faltung.ndimage.gpu import tiles
 from faltung.ndimage.gpu.tiles import Tiling
 from faltung.ndimage.stencil import Launch, Stencil
 from faltung.runtime import cuda, nvrtc
+from faltung.runtime.borders import Border
 from faltung.runtime.sizes import ceil_div
 
 MOST_SLAB_BYTES = sys.maxsize  # Each slab costs launches, so there are as few as memory allows.
@@ -30,6 +31,7 @@ def prepare(stencil: Stencil, tiling: Tiling | None = None) -> Launch:
         Source=stencil.source.dtype,
         Target=stencil.target.dtype,
         Real=stencil.arithmetic.real,
+        Border=Border,
         Planes=tiling.planes,
         Rows=tiling.rows,
         Cols=tiling.cols,

@@ -1,6 +1,7 @@
 // What the filter kernel is given. ndimage/stencil.py defines the terms. filter.py declares:
 //
 //   Source, Target, Real          the arrays' types, and that of the sums
+//   Border                        the enum of runtime/borders.py
 //   Planes, Rows, Cols            taps, tile, patch and reach, as `Extent` in tiles.py
 //   kChannels                     elements in a pixel; columns count elements
 //   kThreadRows, kThreadCols      the threads of a block
@@ -11,8 +12,6 @@
 #pragma once
 
 using Index = long long;
-
-enum class Border : Index { reflect, mirror, nearest, wrap, constant };
 
 struct Axis {
   Index size, length, source_stride, target_stride, taps, anchor;

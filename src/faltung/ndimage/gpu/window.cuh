@@ -1,20 +1,16 @@
 // Staging a block's window in shared memory: converted, aligned, and with its borders filled in.
 #pragma once
 
+#include <borders.cuh>
+
 #include "job.cuh"
 
 constexpr Index kBlank = -1;  // in place of a position or an offset: it shows cval
 
-// The element that a position shows. As in ndimage/borders.py.
+// The element that a position shows.
 inline Index resolve(Index position, const Axis& axis) {
   if (0 <= position && position < axis.size) return position;
-  if (axis.border == Border::constant) return kBlank;
-  if (axis.border == Border::nearest || axis.size == 1) return position < 0 ? 0 : axis.size - 1;
-  const int repeats_edge = axis.border == Border::reflect;
-  const Index period = axis.border == Border::wrap ? axis.size : 2 * (axis.size - 1 + repeats_edge);
-  if (position < -period || position >= period) position %= period;  // Slow, and seldom needed.
-  if (position < 0) position += period;
-  return position < axis.size ? position : period - repeats_edge - position;
+  return axis.border == Border::constant ? kBlank : resolve_far(position, axis.size, axis.border);
 }
 
 struct Window {

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from faltung.conv.problem import Border, Pass
+from faltung.conv.problem import Pass
+from faltung.runtime.borders import Border
 
 
 class Tile(NamedTuple):

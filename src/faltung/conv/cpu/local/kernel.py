@@ -13,9 +13,9 @@ from collections.abc import Iterator
 
 from faltung.conv.cpu.local.job import Axis, Form, Job
 from faltung.conv.cpu.local.products import Matrix, combine, dots
-from faltung.conv.cpu.windows import resolve
 from faltung.conv.problem import Pass
 from faltung.runtime.simd import Pointer, Vector
+from faltung.runtime.traced_borders import resolve
 from faltung.runtime.tracing import (
     Bool,
     Int,

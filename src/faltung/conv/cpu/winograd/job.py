@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from faltung.conv.correlation import Filters, Tiles
 from faltung.conv.epilogue import Activation
-from faltung.conv.problem import Border
 from faltung.conv.stencil import View
+from faltung.runtime.borders import Border
 
 CACHE_LINE = 16  # floats
 

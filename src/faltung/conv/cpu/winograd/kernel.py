@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from faltung.conv.correlation import ELEMENTS, PATCH, TILE
 from faltung.conv.cpu.activation import activate
-from faltung.conv.cpu.windows import resolve
 from faltung.conv.cpu.winograd import transforms
 from faltung.conv.cpu.winograd.job import FiltersJob, Form, Job, Registers
 from faltung.conv.cpu.winograd.products import Product, multiply
 from faltung.conv.stencil import View
 from faltung.runtime.simd import Pointer, Vector
+from faltung.runtime.traced_borders import resolve
 from faltung.runtime.tracing import (
     Int,
     Integer,

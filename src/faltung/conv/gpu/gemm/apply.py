@@ -14,7 +14,7 @@ from faltung.conv.gpu.gemm.kernels.apply import apply
 from faltung.conv.gpu.gemm.packing import Packed, for_tf32
 from faltung.conv.gpu.gemm.sources import Source
 from faltung.conv.gpu.gemm.tiles import Tile, Tiling
-from faltung.conv.problem import Border, Pass, Problem, Run, local_order
+from faltung.conv.problem import Pass, Problem, Run, local_order
 from faltung.runtime import memory, tritons
 from faltung.runtime.layout import Operand
 from faltung.runtime.sizes import ceil_div, round_up
@@ -62,7 +62,7 @@ class _Job(NamedTuple):
     tile: Tile
     stage: str
     precision: str
-    border: Border
+    border: str
     activation: Activation
     is_transposed: bool
     by_position: bool
@@ -207,7 +207,7 @@ def _describe(
         tile=Tile(*map(Fixed, tile)),
         stage="",
         precision=tiling.precision,
-        border=geometry.border,
+        border=geometry.border.name.lower(),
         activation=problem.activation,
         is_transposed=is_transposed,
         by_position=tiling.by_position,

@@ -11,8 +11,9 @@ import torch
 
 from faltung.conv.gpu.gemm.job import Map
 from faltung.conv.gpu.gemm.packing import Packing, Product
-from faltung.conv.problem import Border, Geometry, Pass, Problem
+from faltung.conv.problem import Geometry, Pass, Problem
 from faltung.runtime import cuda
+from faltung.runtime.borders import Border
 from faltung.runtime.sizes import ceil_div, power_of_two, round_up
 
 _SECTOR_BYTES = 32
@@ -176,7 +177,7 @@ def _stages(problem: Problem, product: Product, elements: int) -> int:
 
 def _skipping_pays(problem: Problem, samples: int, rows: int) -> bool:
     """Whether blocks of one position, which skip taps in the padding, waste less than others."""
-    if problem.geometry.border != Border.ZEROS:
+    if problem.geometry.border != Border.CONSTANT:
         return False
     waste = round_up(samples, rows) / samples * (1 if rows >= _WARP_GROUP_ROWS else 1.5)
     return waste * _useful_share(problem.geometry, problem.pass_) < 0.85

@@ -12,7 +12,7 @@ from faltung.conv.gpu.gemm.kernels.weights import add_parts, weights
 from faltung.conv.gpu.gemm.packing import Packed
 from faltung.conv.gpu.gemm.sources import Source
 from faltung.conv.gpu.gemm.tiles import Tile, Tiling
-from faltung.conv.problem import Border, Problem, Run
+from faltung.conv.problem import Problem, Run
 from faltung.runtime import tritons
 from faltung.runtime.layout import Operand
 from faltung.runtime.sizes import ceil_div
@@ -40,7 +40,7 @@ class _Job(NamedTuple):
     share: int  # how many tiles of rows one part takes
     tile: Tile
     precision: str
-    border: Border
+    border: str
     by_position: bool
     is_flat: bool
     is_wide: bool
@@ -129,7 +129,7 @@ def _launch(
         share=ceil_div(rows, tile.rows * (1 if by_position else parts)),
         tile=Tile(*map(Fixed, tile)),
         precision=tiling.precision,
-        border=geometry.border,
+        border=geometry.border.name.lower(),
         by_position=by_position,
         is_flat=is_flat,
         is_wide=is_wide(source, target, sums, numbers=geometry.padded_size),

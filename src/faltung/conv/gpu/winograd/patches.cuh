@@ -28,11 +28,11 @@ class Patch {
     UNROLL for (int first = 0; first < size; first += Source::pack) {
       auto cursor = source.deeper(first * job.source.channel_stride);
       // Tests that depend on the round are made afresh. Others would take registers between rounds.
-      if (kBorder == Border::zeros && first >= inputs_left) cursor.rows = cursor.cols = 0;
+      if (kBorder == Border::constant && first >= inputs_left) cursor.rows = cursor.cols = 0;
       UNROLL for (int row = 0; row < kPatch; ++row) {
         UNROLL for (int col = 0; col < kPatch; ++col) {
           const auto spot = cursor.template spot<true>(row, col);
-          const bool exists = kBorder == Border::zeros ? spot.exists : first < inputs_left;
+          const bool exists = kBorder == Border::constant ? spot.exists : first < inputs_left;
           const auto values = load<Source::pack>(spot.address, exists);
           UNROLL for (int i = 0; i < Source::pack; ++i) d[row][col][first + i] = values[i];
         }

@@ -14,8 +14,9 @@ from faltung.conv.gpu.gemm import launch as gemm
 from faltung.conv.gpu.gemm import tiles as gemm_tiles
 from faltung.conv.gpu.winograd import program
 from faltung.conv.gpu.winograd.program import PANEL, THREADS
-from faltung.conv.problem import Border, Geometry, Pass, Problem, Run
+from faltung.conv.problem import Geometry, Pass, Problem, Run
 from faltung.runtime import cuda, memory
+from faltung.runtime.borders import Border
 from faltung.runtime.layout import Operand
 from faltung.runtime.sizes import ceil_div, even_patch, round_up
 
@@ -66,7 +67,7 @@ def _products(
     tiles: int, inputs: int, outputs: int, device: torch.device
 ) -> tuple[memory.Allocator, Run]:
     shapes = ((tiles, inputs, ELEMENTS), (outputs, inputs, 1))
-    geometry = Geometry(*shapes, (1,), (1,), (0,), (0,), 1, Border.ZEROS, is_local=True)
+    geometry = Geometry(*shapes, (1,), (1,), (0,), (0,), 1, Border.CONSTANT, is_local=True)
     kind = Operand((), (), torch.float32, device)
     patches, filters = kind.dense(True, shapes[0]), kind.dense(False, geometry.full_weight_shape)
     problem = Problem(Pass.FORWARD, geometry, patches, filters)

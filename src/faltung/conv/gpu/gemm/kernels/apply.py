@@ -44,7 +44,7 @@ def taps_from(place: tl.tensor, axis: tl.tuple, job: tl.tuple) -> Taps:
         origin = (place + axis.padding - first * axis.dilation) // axis.stride
     else:
         first, count, origin = 0, axis.taps, place * axis.stride - axis.padding
-    if job.by_position and job.border == "zeros":
+    if job.by_position and job.border == "constant":
         ahead = axis.size - 1 - origin if job.is_transposed else origin
         step = -axis.source_step if job.is_transposed else axis.source_step
         skipped = tl.cdiv(tl.maximum(-ahead, 0), step)

@@ -79,10 +79,10 @@ def outer_and(rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def resolve(places: tl.tensor, size: tl.tensor, border: tl.constexpr) -> tl.tensor:
-    """The element that a padded place shows. Torch allows no padding that folds twice."""
-    if border == "reflect":
+    """The rule of runtime/borders.py. Torch allows no padding that folds twice."""
+    if border == "mirror":
         return size - 1 - tl.abs(size - 1 - tl.abs(places))
-    elif border == "circular":
+    elif border == "wrap":
         return places + tl.where(places < 0, size, tl.where(places >= size, -size, 0))
     else:
         return tl.minimum(tl.maximum(places, 0), size - 1)
@@ -109,7 +109,7 @@ def gather(
     folded = 0
     for axis in tl.static_range(len(corners)):
         places = corners[axis].expand_dims(1 - row_axis) + shifts[axis].expand_dims(row_axis)
-        if job.border == "zeros":
+        if job.border == "constant":
             rows += corners[axis] * job.source.axes[axis]
             cols += shifts[axis] * job.source.axes[axis]
             if job.axes[axis].overhangs:
