@@ -129,10 +129,9 @@ class Layer:
 def assert_close(result, expected, pass_=Pass.FORWARD, algorithm="auto"):
     assert result.shape == expected.shape
     # The limits are for a typical sum. Among a few, each may happen to nearly cancel.
-    floor = 1 if expected.numel() < 32 else 0
-    difference = (result.detach().double() - expected).norm()
+    typical = 4 if expected.numel() < 32 else 0
     limit = reference.error_limit(pass_, result.dtype, plans.allows_tf32(result.dtype), algorithm)
-    assert difference <= limit * max(expected.norm(), floor * 4), pass_
+    assert reference.error(result, expected, typical) <= limit, pass_
 
 
 def check_passes(layer, device, algorithm="depthwise"):

@@ -26,7 +26,7 @@ LEVELS = (
 )
 LEVEL_OF = {part: level for level, parts in enumerate(LEVELS) for part in parts}
 FAMILIES = {"binary", "conv", "ndimage"}
-OUTSIDERS = FAMILIES | {"compat", "distributed", "inference", "pictures", "rbm", "shapes"}
+OUTSIDERS = FAMILIES | {"compat", "distributed", "inference", "nn", "pictures", "rbm", "shapes"}
 
 
 def imports():

@@ -47,15 +47,15 @@ def _spread(name: str, value: Any, dims: int, item: str) -> tuple[Any, ...]:
     return values if len(values) == dims else values * dims
 
 
-def integer(name: str, value: Any, least: int) -> int:
+def integer(name: str, value: Any, least: int, most: int = _LARGEST_OPTION) -> int:
     try:
         number: Any = value if isinstance(value, int | torch.SymInt) else operator.index(value)
     except TypeError:
         raise ArgumentError(f"{name} takes integers, not {value!r}") from None
     if number < least:
         raise ArgumentError(f"{name} must be at least {least}, not {value}")
-    if name != "weight_size" and number > _LARGEST_OPTION:
-        raise ArgumentError(f"{name} must be at most {_LARGEST_OPTION}, not {value}")
+    if number > most:
+        raise ArgumentError(f"{name} must be at most {most}, not {value}")
     return number
 
 

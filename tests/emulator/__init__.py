@@ -12,7 +12,7 @@ from emulator import interpreter
 from faltung import pooling
 from faltung.binary import plans as binary_plans
 from faltung.binary.gpu import packing
-from faltung.conv import depthwise, implicit_gemm, plans, winograd
+from faltung.conv import depthwise, implicit_gemm, kernel_types, plans, winograd
 from faltung.conv.gpu import depthwise as gpu_backend
 from faltung.conv.gpu.gemm import launch as gpu_gemm
 from faltung.conv.gpu.winograd import launch as gpu_winograd
@@ -73,11 +73,10 @@ def emulating(launch=Launch, triton_launch=interpreter.Launch):
         mock.patch.object(winograd, "_backend", return_value=gpu_winograd),
         mock.patch.object(implicit_gemm, "_backend", return_value=gpu_gemm),
         mock.patch.object(implicit_gemm, "_SHARING_DEVICES", ("cpu", "cuda", "meta")),
-        mock.patch.dict(implicit_gemm._DTYPES, cpu=implicit_gemm._DTYPES["cuda"]),
         mock.patch.object(tritons, "Launch", triton_launch),
         mock.patch.object(cuda, "serves", lambda device: device.type == "cpu"),
         mock.patch.object(sweep, "backend", return_value=gpu_filters),
-        mock.patch.dict(depthwise._DTYPES, cpu=depthwise._DTYPES["cuda"]),
+        mock.patch.dict(kernel_types.DTYPES, cpu=kernel_types.DTYPES["cuda"]),
         mock.patch.multiple(cuda, Launch=launch, describe=lambda device: GPU),
     ):
         forget_plans()

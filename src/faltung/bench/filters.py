@@ -11,6 +11,7 @@ from faltung import ndimage
 from faltung.bench import timing
 from faltung.bench.results import Row, Settings, Task, dtype_name
 from faltung.bench.timing import Call
+from faltung.conv import reference
 from faltung.errors import ArgumentError, needing_extra
 from faltung.ndimage import precision
 from faltung.runtime import arrays
@@ -157,7 +158,7 @@ def _cpu_peer(case: Case, image: Any, weights: Any) -> tuple[str, Call]:
 def _compare(case: Case, result: Any, expected: Any) -> tuple[float, bool]:
     """The relative difference from the peer, and whether it is no more than rounding explains."""
     ours, theirs = (arrays.as_tensor("result", array).double() for array in (result, expected))
-    error = float((ours - theirs).norm() / theirs.norm())
+    error = reference.error(ours, theirs)
     if precision.is_integer(case.dtype):
         return error, float((ours - theirs).abs().max()) <= len(case.axes)
     return error, error <= _ERROR_LIMITS[case.dtype]

@@ -1,7 +1,10 @@
 """Floating-point convolution in 1, 2 and 3 dimensions. docs/architecture.md maps this folder."""
 
+from faltung.conv.arguments import layer_geometry
 from faltung.conv.dispatch import showing_local_layers
 from faltung.conv.functional import (
+    Padding,
+    Size,
     conv1d,
     conv1d_weight,
     conv2d,
@@ -12,14 +15,17 @@ from faltung.conv.functional import (
     conv_transpose2d,
     conv_transpose3d,
 )
-from faltung.conv.local import local_conv2d
+from faltung.conv.local import local_conv1d, local_conv2d, local_conv3d
 from faltung.conv.plans import switches
 from faltung.conv.prepared import ConvOptions, PreparedConv
+from faltung.conv.problem import local_order
 
 # What other families may use.
 __all__ = [
     "ConvOptions",
+    "Padding",
     "PreparedConv",
+    "Size",
     "conv1d",
     "conv1d_weight",
     "conv2d",
@@ -29,7 +35,11 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "layer_geometry",
+    "local_conv1d",
     "local_conv2d",
+    "local_conv3d",
+    "local_order",
     "showing_local_layers",
     "switches",
 ]

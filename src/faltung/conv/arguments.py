@@ -1,5 +1,6 @@
 """Checking a call's arguments, and turning them into a Problem. Torch's compiler traces this."""
 
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -160,7 +161,7 @@ def _weight_shape(arguments: Arguments, second_shape: Shape, groups: int) -> Sha
         if not isinstance(arguments.weight_size, tuple | list):
             raise ArgumentError(f"weight_size must be a shape, not {arguments.weight_size!r}")
         name = "weight_size"
-        shape = tuple(options.integer(name, size, least=0) for size in arguments.weight_size)
+        shape = tuple(options.integer(name, size, 0, sys.maxsize) for size in arguments.weight_size)
     if len(shape) != arguments.dims + 2:
         raise ArgumentError(f"{name} must have {arguments.dims + 2} dimensions, not shape {shape}")
     if shape[0] < groups or shape[0] % groups:

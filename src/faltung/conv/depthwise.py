@@ -6,20 +6,17 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from faltung.conv import folding
+from faltung.conv import kernel_types
 from faltung.conv.problem import Pass, Problem, Run
 from faltung.conv.stencil import Apply, Stencil, Weights, axes_of, map_of
 from faltung.runtime import cuda
-from faltung.runtime.borders import Border
 from faltung.runtime.layout import Operand
 from faltung.runtime.memory import Allocator
 
-_GPU_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-_DTYPES = {"cuda": _GPU_DTYPES, "meta": _GPU_DTYPES, "cpu": (torch.float32,)}
 # A channel's filters are staged in fast memory, and one float32 sum takes all of their taps.
-MOST_TAPS = 4096
+_MOST_TAPS = 4096
 # Tiles are unrolled over the phases of a stride, and over the gaps of a strided dilation.
-MOST_STRIDE = 8
+_MOST_STRIDE = 8
 # A CPU thread copies all that lies under a dilated filter, for at least 64x64 targets.
 _MOST_REACH = 2**17
 _LEAST_WINDOW = 64
@@ -48,19 +45,16 @@ def declines(problem: Problem) -> str | None:
         return "needs weights that all positions share"
     if not geometry.is_depthwise:
         return f"needs one input or one output channel per group, not {inputs} and {outputs}"
-    if problem.device.type not in _DTYPES:
-        return f"needs a CUDA GPU or a CPU, not {problem.device.type}"
-    if problem.dtype not in _DTYPES[problem.device.type]:
-        names = " or ".join(map(str, _DTYPES[problem.device.type]))
-        return f"needs {names} on {problem.device.type}, not {problem.dtype}"
+    if reason := kernel_types.declines(problem):
+        return reason
     taps = inputs * outputs * math.prod(geometry.filter_size)
-    if taps > MOST_TAPS:
-        return f"takes at most {MOST_TAPS} taps in a group, not {taps}"
+    if taps > _MOST_TAPS:
+        return f"takes at most {_MOST_TAPS} taps in a group, not {taps}"
     for stride, dilation in zip(geometry.stride, geometry.dilation, strict=True):
-        if stride > MOST_STRIDE:
-            return f"takes strides up to {MOST_STRIDE}, not {stride}"
-        if stride > 1 and dilation > MOST_STRIDE:
-            return f"takes dilations up to {MOST_STRIDE} along a strided axis, not {dilation}"
+        if stride > _MOST_STRIDE:
+            return f"takes strides up to {_MOST_STRIDE}, not {stride}"
+        if stride > 1 and dilation > _MOST_STRIDE:
+            return f"takes dilations up to {_MOST_STRIDE} along a strided axis, not {dilation}"
     window = math.prod([reach + _LEAST_WINDOW for reach in geometry.reach[-2:]])
     if max(geometry.reach) > _MOST_REACH or (problem.device.type == "cpu" and window > _MOST_REACH):
         return f"takes no filter that spans as much as {geometry.reach} with its dilation"
@@ -106,13 +100,8 @@ def technique(problem: Problem) -> str:
 
 def prepare(problem: Problem) -> Run:
     """Compile or load the kernels for `problem`."""
-    result = problem.result
-    if problem.geometry.input_shape[0] == 0:
-        return lambda *_: result.empty().zero_()
     if problem.pass_ == Pass.WEIGHT_GRADIENT:
         return _prepare_weights(problem)
-    if problem.pass_ == Pass.INPUT_GRADIENT and problem.geometry.border != Border.CONSTANT:
-        return folding.prepare(problem, _prepare_apply)
     return _prepare_apply(problem)
 
 

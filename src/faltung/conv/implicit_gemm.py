@@ -6,13 +6,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from faltung.conv import against_cudnn, folding
-from faltung.conv.problem import Pass, Problem, Run
+from faltung.conv import against_cudnn, kernel_types
+from faltung.conv.problem import Problem, Run
 from faltung.runtime import cuda, tritons
-from faltung.runtime.borders import Border
 
-_GPU_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-_DTYPES = {"cuda": _GPU_DTYPES, "meta": _GPU_DTYPES, "cpu": (torch.float32,)}
 _SHARING_DEVICES = ("cuda", "meta")  # On a CPU, oneDNN is near the limit for shared weights.
 # Offsets within one window have 32 bits.
 _MOST_TERMS = 2**24
@@ -27,12 +24,10 @@ class Backend(Protocol):
 def declines(problem: Problem) -> str | None:
     """Why this algorithm cannot run `problem` on any machine, or None if it can."""
     geometry, device = problem.geometry, problem.device.type
-    if device not in _DTYPES:
-        return f"needs a CUDA GPU or a CPU, not {device}"
     if device not in _SHARING_DEVICES and not geometry.is_local:
-        return "needs a GPU, or else a locally connected layer"
-    if problem.dtype not in _DTYPES[device]:
-        return f"needs {' or '.join(map(str, _DTYPES[device]))} on {device}, not {problem.dtype}"
+        return "needs a CUDA GPU, or else a locally connected layer"
+    if reason := kernel_types.declines(problem):
+        return reason
     if geometry.inputs_per_group == 0:
         return "needs at least one input channel"
     channels = max(geometry.inputs_per_group, geometry.outputs_per_group)
@@ -65,10 +60,6 @@ def technique(problem: Problem) -> str:
 def prepare(problem: Problem) -> Run:
     """Compile or load the kernels for `problem`."""
     result = problem.result
-    if problem.geometry.input_shape[0] == 0:
-        return lambda *_: result.empty().zero_()
-    if problem.pass_ == Pass.INPUT_GRADIENT and problem.geometry.border != Border.CONSTANT:
-        return folding.prepare(problem, _backend(problem.device).prepare)
     if problem.bias is None or len(problem.bias.shape) == 1:
         return _backend(problem.device).prepare(problem)
 

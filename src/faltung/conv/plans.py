@@ -59,14 +59,12 @@ def get(
     name, _ = select.choose(problem, request.algorithm)
     step = Step(problem.pass_, problem.geometry, request.algorithm, problem.activation)
     if name != "torch":
-        prepare = select.ALGORITHMS[name].prepare
+        run = select.prepare(name, problem)
     elif request.algorithm == "auto" and by_phases.pays(problem) and not select.is_disabled():
-        prepare = with_torch.prepare_by_phases
+        run = with_torch.prepare_by_phases(problem)
     else:
-        prepare = with_torch.prepare_fused
-    plan = Plan(
-        step, prepare(problem), problem.result, select.leaves_to_torch(problem, request.algorithm)
-    )
+        run = with_torch.prepare_fused(problem)
+    plan = Plan(step, run, problem.result, select.leaves_to_torch(problem, request.algorithm))
     return _plans.keep(call, plan)
 
 

@@ -65,7 +65,7 @@ class PreparedConv(torch.nn.Module):
         problem = self._problem(input, residual)
         name, _ = select.choose(problem, "auto")
         if name != "torch":
-            return Prepared(name, select.ALGORITHMS[name].prepare(problem))
+            return Prepared(name, select.prepare(name, problem))
         channels_last = problem.geometry.dims > 1
         is_usable = input.is_dense(channels_last)
         problem = problem if is_usable else problem._replace(first=input.dense(channels_last))

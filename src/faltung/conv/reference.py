@@ -26,10 +26,13 @@ def compute(
     return epilogue.finish(sums, None if residual is None else residual.detach(), activation)
 
 
-def error(result: Tensor, expected: Tensor) -> float:
-    """‖result - expected‖ / ‖expected‖. A NaN in `result` gives NaN, which is under no limit."""
+def error(result: Tensor, expected: Tensor, typical: float = 0.0) -> float:
+    """‖result - expected‖ / ‖expected‖. A NaN in `result` gives NaN, which is under no limit.
+
+    A `typical` norm stands in for a smaller one, as when sums happen to cancel.
+    """
     difference = (result.detach().double() - expected).norm()
-    return float(difference / expected.norm()) if difference else 0.0
+    return float(difference / expected.norm().clamp(min=typical)) if difference else 0.0
 
 
 def worst(errors: Iterable[float]) -> float:

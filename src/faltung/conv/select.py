@@ -2,9 +2,10 @@
 
 import os
 
-from faltung.conv import depthwise, implicit_gemm, winograd
-from faltung.conv.problem import Pass, Problem
+from faltung.conv import depthwise, folding, implicit_gemm, winograd
+from faltung.conv.problem import Pass, Problem, Run
 from faltung.errors import ArgumentError, one_of
+from faltung.runtime.borders import Border
 
 # Our algorithms, in the order in which "auto" tries them. Each is a module with the functions
 # `declines`, `unavailable`, `loses`, `technique` and `prepare`.
@@ -43,6 +44,16 @@ def choose(
             raise ArgumentError(f"algorithm={name!r} {reason}; algorithm='auto' would run")
         passed_over[name] = reason
     return "torch", passed_over
+
+
+def prepare(name: str, problem: Problem) -> Run:
+    """Compile or load an algorithm's kernels. It sees no empty batch, and no border to fold in."""
+    result = problem.result
+    if problem.geometry.input_shape[0] == 0:
+        return lambda *_: result.empty().zero_()
+    if problem.pass_ == Pass.INPUT_GRADIENT and problem.geometry.border != Border.CONSTANT:
+        return folding.prepare(problem, ALGORITHMS[name].prepare)
+    return ALGORITHMS[name].prepare(problem)
 
 
 def for_derivative(algorithm: str, pass_: Pass) -> str:

@@ -6,11 +6,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from faltung.conv import folding
 from faltung.conv.correlation import ELEMENTS, TILE, Correlate, Correlation, Transform
 from faltung.conv.problem import Pass, Problem, Run
 from faltung.runtime import cuda
-from faltung.runtime.borders import Border
 from faltung.runtime.sizes import ceil_div, round_up
 
 _FLOAT_BYTES = torch.float32.itemsize
@@ -93,10 +91,6 @@ def technique(problem: Problem) -> str:
 def prepare(problem: Problem) -> Run:
     """Compile or load the kernels for `problem`."""
     result = problem.result
-    if problem.geometry.input_shape[0] == 0:
-        return lambda *_: result.empty()
-    if problem.pass_ == Pass.INPUT_GRADIENT and problem.geometry.border != Border.CONSTANT:
-        return folding.prepare(problem, prepare)
     inputs, outputs = round_up(problem.first.shape[1], _SLICE_MULTIPLE), result.shape[1]
     step = _SLICE_BYTES // (ELEMENTS * inputs * _FLOAT_BYTES * _SLICE_MULTIPLE) * _SLICE_MULTIPLE
     slices = [

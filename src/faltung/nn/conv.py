@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 from torch.nn.utils import parametrize
 
-from faltung.conv.functional import (
+from faltung.conv import (
     conv1d,
     conv2d,
     conv3d,

@@ -10,10 +10,15 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.utils import parametrize
 
-from faltung.conv import arguments
-from faltung.conv.functional import Padding, Size
-from faltung.conv.local import local_conv1d, local_conv2d, local_conv3d
-from faltung.conv.problem import local_order
+from faltung.conv import (
+    Padding,
+    Size,
+    layer_geometry,
+    local_conv1d,
+    local_conv2d,
+    local_conv3d,
+    local_order,
+)
 from faltung.errors import ArgumentError
 from faltung.runtime import arrays
 from faltung.runtime.layout import Shape
@@ -46,7 +51,7 @@ class _LocallyConnected(torch.nn.Module):
         super().__init__()
         sizes = (in_channels, out_channels, input_size, kernel_size)
         options = (stride, padding, dilation, groups, padding_mode)
-        geometry = arguments.layer_geometry(self._dims, *sizes, *options)
+        geometry = layer_geometry(self._dims, *sizes, *options)
         self.in_channels, self.out_channels = geometry.input_shape[1], geometry.weight_shape[0]
         self.input_size, self.output_size = geometry.input_shape[2:], geometry.output_shape[2:]
         self.kernel_size, self.groups = geometry.filter_size, geometry.groups

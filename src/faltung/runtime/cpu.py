@@ -19,7 +19,11 @@ import llvmlite.binding as llvm
 import torch
 
 from faltung.runtime import cache, tracing, words
+from faltung.runtime.sizes import round_up
 
+CACHE_LINE_BYTES = 64
+CACHE_LINE_FLOATS = CACHE_LINE_BYTES // torch.float32.itemsize
+_PAGE_BYTES = 4096
 _ENTRY = "faltung_kernel"
 _llvm_lock = threading.Lock()
 if hasattr(os, "register_at_fork"):  # A child must not inherit a compilation that is half done.
@@ -64,6 +68,11 @@ def vector_popcount() -> str:
 
 
 _host_features = functools.cache(llvm.get_host_cpu_features)
+
+
+def scratch_per_thread(items: int, itemsize: int = torch.float32.itemsize) -> int:
+    """Whole pages, so that prefetching does not take a neighbour's scratch."""
+    return round_up(items, _PAGE_BYTES // itemsize)
 
 
 def pack(fields: tuple[Any, ...]) -> "array.array[int]":

@@ -11,6 +11,8 @@ import torch
 
 from faltung.runtime import nvrtc, words
 
+WARP_SIZE = 32
+STATIC_SHARED_BYTES = 48 * 1024  # what a block can declare, on every card
 _OLDEST_CAPABILITY = (8, 0)
 _POINTER_WRITERS = [Struct(f"{count}Q").pack_into for count in range(12)]
 

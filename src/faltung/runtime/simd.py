@@ -4,7 +4,7 @@ import torch
 from llvmlite import ir
 
 from faltung.runtime import conversion
-from faltung.runtime.tracing import Bool, Integer, Value, current, either, minimum, word
+from faltung.runtime.tracing import Bool, Integer, Value, call, current, either, minimum, word
 
 _INT32 = ir.IntType(32)
 
@@ -239,8 +239,5 @@ def _mask(count: Integer) -> ir.Value:
 
 
 def _intrinsic(name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
-    builder, lanes = current().builder, current().lanes
-    name = "llvm." + name.format(f"v{lanes}f{8 * current().real.itemsize}")
-    signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    function = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
-    return builder.call(function, arguments)
+    kind = f"v{current().lanes}f{8 * current().real.itemsize}"
+    return call(f"llvm.{name.format(kind)}", result, *arguments)

@@ -1,4 +1,4 @@
-"""How many of torch's threads a filter takes, when its caller has threads of its own."""
+"""How many of torch's threads a kernel takes, also when its caller has threads of its own."""
 
 import contextlib
 import contextvars
@@ -6,10 +6,13 @@ from collections.abc import Iterator
 
 import torch
 
+_LEAST_SHARED_WORK = 200_000  # multiply-adds; less takes about as long as waking the threads
 _callers = contextvars.ContextVar("callers", default=1)
 
 
-def share() -> int:
+def threads_for(multiply_adds: int) -> int:
+    if multiply_adds < _LEAST_SHARED_WORK:
+        return 1
     return max(torch.get_num_threads() // _callers.get(), 1)
 
 

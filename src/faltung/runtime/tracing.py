@@ -139,6 +139,14 @@ def word(number: Integer) -> ir.Value:
     return number.llvm if isinstance(number, Int) else WORD(int(number))
 
 
+def call(name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+    """Of an intrinsic, which is declared at its first use."""
+    builder = current().builder
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    function = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
+    return builder.call(function, arguments)
+
+
 def _bit(condition: Condition) -> ir.Value:
     return condition.llvm if isinstance(condition, Bool) else _BIT(int(condition))
 

@@ -18,7 +18,6 @@ from faltung.runtime.layout import WIDEST_ACCESS
 
 _TYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 _SCRATCH_POINTERS = 2  # which Triton appends to every kernel's arguments, and ours do not use
-_WARP_SIZE = 32
 
 
 class Fixed(int):
@@ -74,7 +73,7 @@ class Launch(cuda.BoundKernel):
         self._words = array.array("q", [0] * len(pointers) + numbers + [0] * _SCRATCH_POINTERS)
         start, count = self._words.buffer_info()
         addresses = range(start, start + 8 * count, 8)
-        shape = (blocks, warps * _WARP_SIZE, shared_bytes)
+        shape = (blocks, warps * cuda.WARP_SIZE, shared_bytes)
         super().__init__(function, device, *shape, self._words, addresses)
 
 
@@ -140,7 +139,7 @@ def _compile(program: Program, architecture: str) -> bytes:
         dict(program.constants),
         {path: [["tt.divisibility", divisor]] for path, divisor in program.divisors},
     )
-    target = GPUTarget("cuda", int(architecture.removeprefix("sm_")), _WARP_SIZE)
+    target = GPUTarget("cuda", int(architecture.removeprefix("sm_")), cuda.WARP_SIZE)
     options = {"num_warps": program.warps, "num_stages": program.stages}
     compiled = triton.compile(source, target, options)
     return b"%d\n%b" % (compiled.metadata.shared, compiled.asm["cubin"])

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from faltung.conv import reference
+
 Names = dict[str, Any]
 
 
@@ -63,7 +65,5 @@ def check_kind(result: torch.Tensor, dtype: torch.dtype, shape: torch.Size) -> N
 def relative_error(
     result: torch.Tensor, dtype: torch.dtype, expected: torch.Tensor, typical: float
 ) -> float:
-    """Against a `typical` norm where the expected one is smaller, as when sums happen to cancel."""
     check_kind(result, dtype, expected.shape)
-    difference = float((result.detach().double() - expected).norm())
-    return difference and difference / max(float(expected.norm()), typical, 1e-30)
+    return reference.error(result, expected, typical)

@@ -6,7 +6,7 @@ import torch
 from llvmlite import ir
 
 from faltung.runtime.simd import Pointer
-from faltung.runtime.tracing import Integer, Value, current, word
+from faltung.runtime.tracing import Integer, Value, call, current, word
 
 _BYTE, _INT32 = ir.IntType(8), ir.IntType(32)
 _TYPES = {torch.int32: _INT32, torch.float32: ir.FloatType()}
@@ -118,7 +118,4 @@ class Lanes(Value):
 
 def _call(name: str, *arguments: ir.Value) -> ir.Value:
     """An intrinsic whose result has the type of its first argument."""
-    builder = current().builder
-    signature = ir.FunctionType(arguments[0].type, [argument.type for argument in arguments])
-    function = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
-    return builder.call(function, arguments)
+    return call(name, arguments[0].type, *arguments)

@@ -29,7 +29,6 @@ _LARGEST_BLOCK = 48  # pixels
 _MOST_WINDOW_ITEMS = 2**16  # in a block, so that they stay in L2
 _TASKS_PER_THREAD = 4
 _LEAST_SHARED_WORK = 100_000  # items times outputs; less takes about as long as waking the threads
-_PAGE = 1024  # items between threads, so that prefetching does not take a neighbour's scratch
 _CPU = torch.device("cpu")
 _own = threading.local()
 
@@ -61,7 +60,7 @@ def prepare(problem: Problem, threads: int) -> Run:
     ):
         threads = 1
     block, run_length = _share_out(form, geometry.pixels, threads)
-    scratch = round_up(form.table_items + block * (2 * SUM_PITCH + form.depth), _PAGE)
+    scratch = cpu.scratch_per_thread(form.table_items + block * (2 * SUM_PITCH + form.depth))
     (sample_stride, *strides), as_residual = operands.residual(problem, problem.working_dtype)
     axes = [
         Axis(axis.size, axis.length, pooled, axis.stride, axis.before, stride)

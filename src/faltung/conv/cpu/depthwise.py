@@ -16,14 +16,13 @@ from faltung.conv.stencil import Apply, Axis, Stencil, Weights
 from faltung.runtime import cpu
 from faltung.runtime.memory import Allocator
 from faltung.runtime.sizes import ceil_div, even_patch, round_up
+from faltung.runtime.threads import threads_for
 
 _FLOAT_BYTES = 4
-_PAGE_FLOATS = 1024  # between threads, so that prefetching does not take a neighbour's scratch
 _SCRATCH_BYTES = 256 * 1024  # for a block's windows, so that they stay in L2
 _MOST_PLANES = 32  # in a block
 _TASKS = 256  # at least, where there is the work: enough to keep many threads evenly busy
 _MOST_SUMMED_PLANES = 4096  # in one float32 partial sum, which keeps weight gradients in 1e-5
-_LEAST_SHARED_WORK = 200_000  # multiply-adds; less takes about as long as waking the threads
 
 
 def prefers_channels_first(transposed: Stencil) -> bool:
@@ -139,7 +138,7 @@ def _job(stencil: Stencil, tile: Tile, weights: bool) -> Job:
         grid,
         window_rows,
         window_cols,
-        scratch_per_thread=round_up(scratch, _PAGE_FLOATS),
+        scratch_per_thread=cpu.scratch_per_thread(scratch),
         blocks=view.samples * math.prod(grid),
         channel_blocks=ceil_div(stencil.filters if weights else view.channels, tile.pixel),
         tasks=0,
@@ -159,10 +158,10 @@ def _runner(
     form = Form(planes, rows, cols, stencil.border, stencil.fan_in, stencil.fan_out, tile)
     kernel = cpu.load(kernels.depthwise_weights if weights else kernels.depthwise_apply, Job, form)
     fixed = cpu.pack(job[1:])
-    is_small = math.prod(job.target[:5]) * stencil.fan_in * stencil.taps < _LEAST_SHARED_WORK
+    work = math.prod(job.target[:5]) * stencil.fan_in * stencil.taps
 
     def run(source: Tensor, target: Tensor, filters: int, bias: int) -> None:
-        threads = 1 if is_small or job.tasks == 1 else torch.get_num_threads()
+        threads = 1 if job.tasks == 1 else threads_for(work)
         scratch = torch.empty(threads * job.scratch_per_thread, dtype=torch.float32, device="cpu")
         addresses = (source.data_ptr(), target.data_ptr(), filters, bias, scratch.data_ptr())
         kernel(cpu.pack(addresses) + fixed, threads)

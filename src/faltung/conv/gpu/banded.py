@@ -10,8 +10,9 @@ import torch
 
 from faltung.conv.cut import Cut
 from faltung.conv.gpu import launch
-from faltung.conv.gpu.launch import WARP_SIZE, Blocks, Kernel
+from faltung.conv.gpu.launch import Blocks, Kernel
 from faltung.conv.stencil import Apply, Stencil, Weights
+from faltung.runtime.cuda import STATIC_SHARED_BYTES, WARP_SIZE
 from faltung.runtime.memory import Allocator
 from faltung.runtime.sizes import ceil_div, even_patch, round_up
 
@@ -78,13 +79,13 @@ def _kernel(stencil: Stencil, tile: Tile, weights: bool) -> Kernel:
     window_bytes = 2 * rows.window * (cols.window + 8)
     if weights:
         warp_bytes = window_bytes + 2 * tile.rows * (tile.cols + 8)
-        warps = min(2, launch.SHARED_BYTES // warp_bytes)
+        warps = min(2, STATIC_SHARED_BYTES // warp_bytes)
         resident = 8 if rows.patch * row_registers <= _MOST_SUM_REGISTERS // 2 else 6
     else:
         filter_rows = stencil.fan_in * stencil.planes.taps * stencil.rows.taps
         band_bytes = round_up(4 * filter_rows * (8 * band_blocks + 6), 16)
         warp_bytes = max(window_bytes, 4 * 16 * (tile.cols + 8))
-        warps = min(4, max(launch.SHARED_BYTES - band_bytes, 0) // warp_bytes)
+        warps = min(4, max(STATIC_SHARED_BYTES - band_bytes, 0) // warp_bytes)
         resident = 4
     file = "banded_weights.cu" if weights else "banded_apply.cu"
     blocks = Blocks(warps * WARP_SIZE, resident, 1, WARP_SIZE)

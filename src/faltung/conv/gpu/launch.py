@@ -14,8 +14,6 @@ from faltung.runtime.borders import Border
 from faltung.runtime.memory import Allocator
 from faltung.runtime.sizes import ceil_div
 
-WARP_SIZE = 32
-SHARED_BYTES = 48 * 1024  # what a block can declare statically, on every card
 _FOLDER = Path(__file__).parent
 _SUM_WARPS = 16
 _WAVE_COST = 0.04  # of a weight gradient's time, for starting blocks and adding up their sums
@@ -107,8 +105,8 @@ def prepare_weights(
 
     shape = (parts * sums_per_block, stencil.filters * stencil.taps)
     program = nvrtc.Program.of(_FOLDER / "sum_parts.cu", Scalar=stencil.dtype, kWarps=_SUM_WARPS)
-    sum_blocks = ceil_div(shape[1], WARP_SIZE)
-    add_up = cuda.Launch(program, stencil.device, sum_blocks, _SUM_WARPS * WARP_SIZE, shape)
+    sum_blocks = ceil_div(shape[1], cuda.WARP_SIZE)
+    add_up = cuda.Launch(program, stencil.device, sum_blocks, _SUM_WARPS * cuda.WARP_SIZE, shape)
     new_partial_sums = memory.allocator(shape, (shape[1], 1), torch.float32, stencil.device)
 
     def weights(source: Tensor, target: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from faltung.conv.cut import Cut
 from faltung.conv.gpu import launch
 from faltung.conv.gpu.launch import Blocks, Kernel
 from faltung.conv.stencil import Apply, Axis, Stencil, Weights
+from faltung.runtime.cuda import STATIC_SHARED_BYTES
 from faltung.runtime.memory import Allocator
 from faltung.runtime.sizes import ceil_div, even_patch, round_up
 
@@ -92,11 +93,11 @@ def _kernel(stencil: Stencil, tile: Tile, weights: bool) -> Kernel:
         if stencil.fan_in == stencil.fan_out == 1 and tile_rows * tile_cols <= 32:
             lane_channels = math.gcd(tile.channels, source_pack, target_pack)
         lane_bytes = 4 * round_up(stencil.fan_in * stencil.taps, 4) * lane_channels
-        if lane_bytes > launch.SHARED_BYTES // 4:
+        if lane_bytes > STATIC_SHARED_BYTES // 4:
             lane_channels = 1
         source_pack = target_pack = lane_channels
         channels = stencil.filters if weights else stencil.target.view.channels
-        fitting = max(launch.SHARED_BYTES // lane_bytes - 1, 1)
+        fitting = max(STATIC_SHARED_BYTES // lane_bytes - 1, 1)
         lanes = _even_lanes(channels // lane_channels, min(tile.lanes, fitting))
     elif _spacing(stencil.cols) > 1:
         source_pack = target_pack = 1

@@ -9,7 +9,7 @@ from faltung.ndimage.cpu.job import Addresses, Extent, Form, Job, Tile
 from faltung.ndimage.stencil import LONGEST_SUM, Grid, Launch, Scalars, Stencil
 from faltung.runtime import cpu
 from faltung.runtime.sizes import ceil_div, even_patch, round_up
-from faltung.runtime.threads import share
+from faltung.runtime.threads import threads_for
 
 MOST_SLAB_BYTES = 2**24  # Larger images between passes would leave the cache.
 _WINDOW_BYTES = 2**18  # of a block, so that its windows stay in L2
@@ -18,8 +18,6 @@ _LEAST_BLOCK_ROWS = 25
 _MOST_BLOCK_PLANES = 32
 # Long tasks keep threads apart. Two that first touch one huge page of the target both clear it.
 _TASKS_PER_THREAD = 4
-_PAGE_BYTES = 4096  # between threads, so that prefetching does not take a neighbour's scratch
-_LEAST_SHARED_WORK = 200_000  # multiply-adds; less takes about as long as waking the threads
 
 
 def fuses(row_taps: int, col_taps: int, channels: int) -> bool:
@@ -48,7 +46,7 @@ def prepare(stencil: Stencil, tile: Tile | None = None) -> Launch:
     work = math.prod(stencil.target.shape) * grid.taps
 
     def launch(source: int, target: int, taps: int) -> None:
-        threads = 1 if work < _LEAST_SHARED_WORK or blocks == 1 else share()
+        threads = 1 if blocks == 1 else threads_for(work)
         scratch = torch.empty(threads * job.scratch_per_thread, dtype=real, device="cpu")
         scalars = values.buffer_info()[0]
         taps = taps or scalars + len(Scalars._fields) * values.itemsize
@@ -69,7 +67,7 @@ def _cut(stencil: Stencil, tile: Tile) -> tuple[Job, int]:
     room = min(_WINDOW_BYTES // (grid.planes.taps * (tallest + halo_rows)), _WIDEST_BYTES)
     widest = 1 << (max(room // itemsize, 2 * step, min(halo_cols, 1024)).bit_length() - 1)
     # An odd number of cache lines spreads a column of the window over the cache's sets.
-    cache_line = 64 // itemsize
+    cache_line = cpu.CACHE_LINE_BYTES // itemsize
     pitch = widest + (2 * ceil_div(halo_cols + lanes, 2 * cache_line) + 1) * cache_line
 
     block = Extent(
@@ -80,5 +78,5 @@ def _cut(stencil: Stencil, tile: Tile) -> tuple[Job, int]:
     blocks = Extent(*map(ceil_div, (grid.planes.length, grid.rows.length, grid.line), block))
     window_size = (block.rows + halo_rows) * pitch
     scratch = pitch + tile.rows * tile.vectors * lanes + grid.planes.taps * window_size
-    scratch_per_thread = round_up(scratch, _PAGE_BYTES // itemsize)
+    scratch_per_thread = cpu.scratch_per_thread(scratch, itemsize)
     return Job(Addresses(), 0, grid, block, blocks, window_size, scratch_per_thread), pitch

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from faltung.ndimage.cpu import lines
 from faltung.ndimage.cpu.job import Form, Job
 from faltung.ndimage.stencil import LONGEST_SUM
+from faltung.runtime.cpu import CACHE_LINE_BYTES
 from faltung.runtime.simd import Accumulator, Pointer, Vector
 from faltung.runtime.tracing import (
     Int,
@@ -28,7 +29,6 @@ from faltung.runtime.tracing import (
 )
 
 LINE_VECTORS = 8  # independent sums that keep two multiply-add units of latency 4 busy
-_CACHE_LINE_BYTES = 64
 Sums = list[list[Accumulator]]
 
 
@@ -216,5 +216,5 @@ def _store(tile: list[list[Vector]], corner: Pointer, pitch: Integer) -> None:
 
 def _prefetch(corner: Pointer, pitch: Integer, rows: int, cols: int) -> None:
     for row in range(rows):
-        for col in range(0, cols, _CACHE_LINE_BYTES // corner.dtype.itemsize):
+        for col in range(0, cols, CACHE_LINE_BYTES // corner.dtype.itemsize):
             (corner + (row * pitch + col)).prefetch()

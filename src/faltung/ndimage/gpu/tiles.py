@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 
 from faltung.ndimage.stencil import Stencil
+from faltung.runtime.cuda import STATIC_SHARED_BYTES
 from faltung.runtime.layout import WIDEST_ACCESS, Operand
 from faltung.runtime.sizes import ceil_div, even_patch, round_up
 
 THREADS = 128
-_SHARED_BYTES = 48 * 1024
 # Multiply-adds, which at 16 bytes each fill the instruction cache. 15x15 takes 639 µs with 1,440
 # of them and 817 with 3,360; 31x31 takes 2,588 with 992 and 3,409 with 2,976.
 _MOST_UNROLLED = 2000
@@ -96,7 +96,7 @@ def fitted(stencil: Stencil, tile: tuple[int, int, int], thread_cols: int, loads
     down = _extent(grid.rows.taps, rows, grid.rows.taps if stencil.is_separable else budget)
     deep = _extent(grid.planes.taps, planes, max(budget // down.unrolled, 1))
     tiling = Tiling(deep, down, across, thread_cols, loads, _resident_blocks(stencil, tile))
-    while _shared_bytes(stencil, tiling) > _SHARED_BYTES:
+    while _shared_bytes(stencil, tiling) > STATIC_SHARED_BYTES:
         tiling = _shrunk(tiling, stencil.is_separable)
     return tiling
 

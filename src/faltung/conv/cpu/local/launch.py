@@ -11,15 +11,14 @@ from faltung.conv.cpu.local import kernel
 from faltung.conv.cpu.local.job import Addresses, Axis, Form, Job, Tile
 from faltung.conv.problem import Geometry, Pass, Problem, Run, local_order
 from faltung.runtime import cpu
+from faltung.runtime.cpu import CACHE_LINE_FLOATS
 from faltung.runtime.layout import Operand
-from faltung.runtime.sizes import ceil_div, even_patch, round_up
+from faltung.runtime.sizes import ceil_div, even_patch
+from faltung.runtime.threads import threads_for
 
 _WINDOW_BYTES = 2**18  # of a chunk, so that they stay in L2
 _LONGEST_SUM = 256  # samples in a chunk, which one float32 sum of the weight gradient takes
 _TASKS = 64
-_CACHE_LINE = 16  # floats
-_PAGE = 1024  # floats between threads, so that prefetching does not take a neighbour's scratch
-_LEAST_SHARED_WORK = 200_000  # multiply-adds; less takes about as long as waking the threads
 _Launch = Callable[[Tensor, Tensor, Tensor], None]  # takes input, weight and output
 
 
@@ -99,7 +98,9 @@ def _prepare(problem: Problem, input: Operand, weight: Operand, output: Operand)
     geometry, samples = problem.geometry, input.shape[0]
     depth, tile = math.prod(geometry.weight_shape[1:]), choose_tile(problem.pass_, samples)
     # An odd number of cache lines spreads the windows over the cache's sets.
-    pitch = (2 * ceil_div(depth + cpu.processor().lanes, 2 * _CACHE_LINE) + 1) * _CACHE_LINE
+    pitch = (
+        2 * ceil_div(depth + cpu.processor().lanes, 2 * CACHE_LINE_FLOATS) + 1
+    ) * CACHE_LINE_FLOATS
     form = Form(problem.pass_, geometry.border, geometry.inputs_per_group, depth, pitch, tile)
     most = min(max(_WINDOW_BYTES // (4 * pitch), tile.rows), _LONGEST_SUM)
     chunk, outputs = even_patch(samples, most, tile.rows), geometry.outputs_per_group
@@ -112,14 +113,14 @@ def _prepare(problem: Problem, input: Operand, weight: Operand, output: Operand)
     stripe, turns = _stripes(problem)
     stripes = ceil_div(math.prod(output.shape[2:]), stripe * turns)
     is_summed = problem.pass_ == Pass.WEIGHT_GRADIENT
-    scratch_per_thread = round_up(chunk * (pitch + outputs), _PAGE)
+    scratch_per_thread = cpu.scratch_per_thread(chunk * (pitch + outputs))
     sizes = (samples, chunk, geometry.groups, outputs)
     strides = (input.strides[0], *output.strides[:2], weight.strides[geometry.dims])
     fixed = cpu.pack((*axes, *sizes, *strides, scratch_per_thread))
     run = cpu.load(kernel.local, Job, form)
 
     def launch(*tensors: Tensor) -> None:
-        threads = 1 if geometry.multiply_adds < _LEAST_SHARED_WORK else torch.get_num_threads()
+        threads = threads_for(geometry.multiply_adds)
         # Each share of the samples reads the weights again, so there are as few as keep all busy.
         shares = 1 if is_summed else min(ceil_div(2 * threads, stripes), ceil_div(samples, chunk))
         scratch = torch.empty(threads * scratch_per_thread, dtype=torch.float32, device="cpu")

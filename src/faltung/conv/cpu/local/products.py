@@ -7,10 +7,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from faltung.conv.cpu.local.job import Tile
+from faltung.runtime.cpu import CACHE_LINE_FLOATS
 from faltung.runtime.simd import Accumulator, Pointer, Vector
 from faltung.runtime.tracing import Condition, Int, Integer, current, loop, minimum, when
-
-_CACHE_LINE = 16  # floats
 
 
 class Matrix(NamedTuple):
@@ -30,7 +29,7 @@ def dots(
     lanes = current().lanes
     whole = depth - depth % lanes
     # The first few tiles of windows take turns to fetch the next filters. A lone one fetches all.
-    per_step = max(tile.cols * lanes // _CACHE_LINE, 1)
+    per_step = max(tile.cols * lanes // CACHE_LINE_FLOATS, 1)
     turns, lines = (1, per_step) if tile.rows == 1 else (per_step, 1)
     for first_filter in loop(0, filters.rows, tile.cols):
         some_filters = filters.tile_rows(first_filter, tile.cols)
@@ -42,7 +41,7 @@ def dots(
             for k in loop(0, whole, lanes):
                 for ahead in range(lines):
                     (
-                        coming + ((turn * whole + k) * lines // lanes + ahead) * _CACHE_LINE
+                        coming + ((turn * whole + k) * lines // lanes + ahead) * CACHE_LINE_FLOATS
                     ).prefetch()
                 _add_dots(sums, some_filters, some_windows, k, lanes)
             _add_dots(sums, some_filters, some_windows, whole, depth - whole)
@@ -85,7 +84,7 @@ def combine(
         sums = _zeros(Tile(tile.rows, len(counts)))
         for term in loop(0, terms.rows):
             start = terms.start + (term * terms.pitch + k)
-            for ahead in range(2 * width, 3 * width, _CACHE_LINE):
+            for ahead in range(2 * width, 3 * width, CACHE_LINE_FLOATS):
                 (start + ahead).prefetch()
             values = [(start + col * lanes).load_first(n) for col, n in enumerate(counts)]
             for (row, _), line in zip(rows, sums, strict=True):

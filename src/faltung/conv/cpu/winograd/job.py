@@ -14,8 +14,6 @@ from faltung.conv.epilogue import Activation
 from faltung.conv.stencil import View
 from faltung.runtime.borders import Border
 
-CACHE_LINE = 16  # floats
-
 
 class Registers(NamedTuple):
     """The register tile of the products."""

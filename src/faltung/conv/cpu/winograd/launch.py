@@ -8,11 +8,12 @@ from torch import Tensor
 
 from faltung.conv.correlation import ELEMENTS, Correlate, Correlation, Transform
 from faltung.conv.cpu.winograd import kernel
-from faltung.conv.cpu.winograd.job import CACHE_LINE, FiltersJob, Form, Job, Registers, Sharing
+from faltung.conv.cpu.winograd.job import FiltersJob, Form, Job, Registers, Sharing
 from faltung.runtime import cpu, memory
+from faltung.runtime.cpu import CACHE_LINE_FLOATS
 from faltung.runtime.sizes import ceil_div, even_patch, round_up
+from faltung.runtime.threads import threads_for
 
-_LEAST_SHARED_WORK = 200_000  # multiply-adds; less takes about as long as waking the threads
 _MOST_SCRATCH_BYTES = 192 * 2**20  # of all threads
 # Tiles in a block. A small one stays in L2, and a large one reads the filters less often. On Zen 4,
 # resnet-56 takes 12.1 ms with 24 and 13.4 with 132; resnet-7 takes 7.5 with 66 and 8.9 with 24.
@@ -50,7 +51,7 @@ def prepare_filters(correlation: Correlation) -> Transform:
 
     def transform(weight: int) -> Tensor:
         transformed = new_transformed()
-        run(cpu.pack((weight, transformed.data_ptr())) + fixed, _threads(size))
+        run(cpu.pack((weight, transformed.data_ptr())) + fixed, threads_for(size))
         return transformed
 
     return transform
@@ -75,7 +76,7 @@ def prepare(correlation: Correlation) -> Correlate:
         return threads, sharing, memory.allocator(shape, (1,), torch.float32, correlation.device)
 
     def correlate(source: int, filters: Tensor, *others: int) -> None:
-        threads, sharing, new_scratch = plan(_threads(work))
+        threads, sharing, new_scratch = plan(threads_for(work))
         scratch = new_scratch()
         addresses = (source, filters.data_ptr(), *others, scratch.data_ptr())
         run(cpu.pack((addresses, sharing)) + fixed, threads)
@@ -108,8 +109,4 @@ def _width(registers: Registers) -> int:
 
 def _pitch(floats: int) -> int:
     """An odd number of cache lines spreads the elements over the cache's sets."""
-    return (ceil_div(floats, CACHE_LINE) | 1) * CACHE_LINE
-
-
-def _threads(work: int) -> int:
-    return 1 if work < _LEAST_SHARED_WORK else torch.get_num_threads()
+    return (ceil_div(floats, CACHE_LINE_FLOATS) | 1) * CACHE_LINE_FLOATS

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from faltung.conv.cpu.winograd.job import CACHE_LINE, Registers
+from faltung.conv.cpu.winograd.job import Registers
+from faltung.runtime.cpu import CACHE_LINE_FLOATS
 from faltung.runtime.simd import Accumulator, Pointer, Vector
 from faltung.runtime.tracing import Bool, Int, Integer, current, loop, minimum, when
 
@@ -45,12 +46,12 @@ def _register_tile(
     width = registers.vectors * lanes
     rows, cols = range(registers.tiles), range(0, width, lanes)
     sums = {(row, col): Accumulator(Vector.zeros()) for row in rows for col in cols}
-    coming = stretch.filters + stretch.inputs * (width + minimum(turn * CACHE_LINE, width))
+    coming = stretch.filters + stretch.inputs * (width + minimum(turn * CACHE_LINE_FLOATS, width))
     for first in loop(0, stretch.inputs, lanes):
         patches = stretch.patches + (first * stretch.block + tile * lanes)
-        filters, ahead = stretch.filters + first * width, coming + first * CACHE_LINE
+        filters, ahead = stretch.filters + first * width, coming + first * CACHE_LINE_FLOATS
         for lane in loop(0, minimum(stretch.inputs - first, lanes)):
-            (ahead + lane * CACHE_LINE).prefetch()
+            (ahead + lane * CACHE_LINE_FLOATS).prefetch()
             weights = [(filters + lane * width + col).load() for col in cols]
             for row in rows:
                 value = (patches + lane + row * lanes).load_one()
