@@ -30,6 +30,14 @@ def operands(device, batch=2, size=40):
     return [(torch.randn(shape, device=device) / 4).requires_grad_() for shape in shapes]
 
 
+def test_a_transform_compiles_whole():
+    __import__("torch.distributed.tensor")  # With no ranks, that must not break the graph.
+    input, weight, *_ = operands("cpu")
+    gradient = torch.func.grad(lambda x: faltung.conv2d(x, weight, groups=8).square().sum())
+    compiled = torch.compile(gradient, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(input.detach()), gradient(input.detach()))
+
+
 def with_gradients(function, tensors):
     output = function(*tensors)
     return output, *torch.autograd.grad(output.square().mean(), tensors)

@@ -120,7 +120,14 @@ def check_refusals():
         "create_graph": lambda: torch.autograd.grad(
             faltung.conv2d(sharded, w).sum(), w, create_graph=True
         ),
-        "not be a DTensor": lambda: faltung.ndimage.gaussian_filter(sharded, 1),
+        "under torch.func": lambda: torch.func.vjp(faltung.conv2d, sharded, cut(w, None)),
+        "forward-mode": lambda: torch.compile(torch.func.vjp, backend="aot_eager")(
+            faltung.conv2d, sharded, cut(w, None)
+        ),
+        "torch.autograd would do": lambda: torch.vmap(faltung.conv2d, (0, None))(sharded, w),
+        "input must not be a DTensor": lambda: faltung.ndimage.gaussian_filter(sharded, 1),
+        "full_tensor": lambda: torch.func.vjp(faltung.ndimage.laplace, sharded),
+        "x must not be a DTensor": lambda: faltung.binary.pack(sharded),
         "input must be a dense": lambda: faltung.binary.conv2d(sharded, faltung.binary.pack(w)),
         "of no subclass": lambda: faltung.freeze(nn.Conv2d(4, 4, 3), x)(sharded),
     }

@@ -12,7 +12,7 @@ from faltung.errors import ArgumentError
 from faltung.runtime import cuda
 from faltung.runtime.derived import DerivedWeights
 from faltung.runtime.sizes import ceil_div
-from faltung.runtime.watchers import are_plain
+from faltung.runtime.watchers import are_plain, is_distributed
 
 WORD_BITS = 32
 
@@ -76,6 +76,8 @@ def pack(x: Tensor) -> BitTensor:
         raise ArgumentError(f"x must be a torch.Tensor, not {type(x).__name__}")
     if x.dim() < 2 or x.layout != torch.strided:
         raise ArgumentError(f"x must be dense, with channels on axis 1, not {x.layout} {x.shape}")
+    if is_distributed(x):
+        raise ArgumentError("x must not be a DTensor; its full_tensor() would do")
     if x.is_complex() or not x.dtype.is_signed:
         raise ArgumentError(f"x must have a real dtype with a sign, not {x.dtype}")
     if cuda.serves(x.device) and x.dtype in packing.DTYPES and are_plain(x) and x.numel():

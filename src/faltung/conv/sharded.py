@@ -23,6 +23,7 @@ from faltung.runtime.borders import Border, resolve
 from faltung.runtime.halos import Window
 from faltung.runtime.layout import Shape, in_format
 from faltung.runtime.sizes import ceil_div
+from faltung.runtime.watchers import is_transformed
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -39,6 +40,11 @@ def run(
     pass_, geometry, result = problem.pass_, problem.geometry, problem.result
     if pass_ == Pass.WEIGHT_GRADIENT or geometry.is_local:
         raise ArgumentError("only conv1d to conv3d and their transposes can take a DTensor")
+    if is_transformed():
+        raise ArgumentError(
+            "a DTensor cannot be convolved under torch.func, forward-mode differentiation or "
+            "torch.jit.trace; torch.autograd would do"
+        )
     if not isinstance(input, DTensor):
         raise ArgumentError("input must be a DTensor, since another argument is one")
     mesh, placements = input.device_mesh, _placements(input)

@@ -24,7 +24,12 @@ def are_plain(*tensors: Tensor | None) -> bool:
 
 def is_distributed(*tensors: Tensor | None) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # Whoever has a DTensor has imported it.
-    return module is not None and any(isinstance(tensor, module.DTensor) for tensor in tensors)
+    if module is None:
+        return False
+    if _are_functorch_transforms_active() and torch.distributed.is_initialized():
+        # `torch.func` shows any subclass as a plain tensor. This look inside breaks a graph.
+        tensors = tuple(torch.func.debug_unwrap(t) for t in tensors if t is not None)
+    return any(isinstance(tensor, module.DTensor) for tensor in tensors)
 
 
 def is_watched() -> bool:
