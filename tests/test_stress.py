@@ -2,9 +2,11 @@
 
 import itertools
 import multiprocessing
+import os
 import resource
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import emulator
@@ -13,6 +15,7 @@ import psutil
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
@@ -24,18 +27,18 @@ from faltung.runtime import cpu, cuda, nvrtc, tritons
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
 
-def check_depthwise(device="cpu"):
+def check_depthwise(device="cpu", algorithm=None):
     x, w = torch.randn(2, 8, 45, 47, device=device), torch.randn(8, 1, 5, 5, device=device)
-    result = faltung.conv2d(x, w, groups=8, algorithm="depthwise")
+    result = faltung.conv2d(x, w, groups=8, algorithm=algorithm or "depthwise")
     assert_close(result, F.conv2d(x, w, groups=8), atol=1e-4, rtol=1e-5)
 
 
-def check_every_family(device):
-    check_depthwise(device)
+def check_every_family(device, algorithm=None):
+    check_depthwise(device, algorithm)
     x, w = torch.randn(2, 16, 20, 24, device=device), torch.randn(16, 16, 3, 3, device=device)
     results = [
-        faltung.conv2d(x, w, algorithm="winograd"),
-        faltung.local_conv2d(x, w.expand(18, 22, *w.shape), algorithm="implicit_gemm"),
+        faltung.conv2d(x, w, algorithm=algorithm or "winograd"),
+        faltung.local_conv2d(x, w.expand(18, 22, *w.shape), algorithm=algorithm or "implicit_gemm"),
     ]
     assert_close(results, [F.conv2d(x, w)] * 2, atol=1e-3, rtol=1e-5)
     assert_close(ndimage.correlate(x[0, 0], w[0, 0])[1:-1, 1:-1], F.conv2d(x[0, :1], w[:1, :1])[0])
@@ -105,6 +108,38 @@ def test_a_read_only_cache(cache):
     assert compile_in_processes(1, refusing) == 0
 
 
+@pytest.fixture(params=["NVRTC", "Triton"])
+def compile_for_a_gpu(request, cache, monkeypatch):
+    """Gives a function that makes the machine code of one small kernel, which needs no GPU."""
+    compiler = {"NVRTC": nvrtc, "Triton": tritons}[request.param]
+    if compiler.version() is None:
+        pytest.skip(f"needs {request.param}")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(cache / "triton"))
+    x, w = torch.ones(2, 3, 8, 8), torch.ones(4, 3, 3, 3)
+    with emulator.recording() as programs:
+        binary.pack(x)
+        faltung.conv2d(x, w, algorithm="implicit_gemm")
+    programs = [program for program in programs if isinstance(program, compiler.Program)]
+    program = min(programs, key=lambda program: len(repr(program)))
+    return lambda: compiler.machine_code(program, "sm_90")
+
+
+def test_the_caches_of_gpu_kernels_are_filled_at_once_and_mended(compile_for_a_gpu, cache):
+    with ThreadPoolExecutor(8) as pool:
+        (code,) = {future.result() for future in [pool.submit(compile_for_a_gpu) for _ in range(8)]}
+    for entry in filter(Path.is_file, cache.rglob("*")):
+        os.truncate(entry, 100)
+    assert compile_for_a_gpu() == code
+    assert len([*filter(Path.is_file, cache.rglob("*"))]) == 1
+
+
+@pytest.mark.parametrize("compile_for_a_gpu", ["Triton"], indirect=True)
+def test_triton_without_a_folder_says_what_to_set(compile_for_a_gpu, cache):
+    (cache / "triton").write_text("a file")
+    with pytest.raises(OSError, match="TRITON_CACHE_DIR names one"):
+        compile_for_a_gpu()
+
+
 def test_out_of_memory_and_then_a_normal_call(device):
     vast = torch.zeros(8, 1024, 1024, device=device).expand(2**24, -1, -1, -1)
     weight = torch.ones(8, 8, 3, 3, device=device)
@@ -122,6 +157,12 @@ def test_ten_thousand_shapes_take_bounded_memory(device):
     maps, weight = torch.randn(2 * 8 * 90 * 90, device=device), torch.randn(8, 1, 3, 3).to(device)
     bits = binary.pack(weight.transpose(0, 1))
 
+    dense = torch.randn(8, 8, 3, 3, device=device)
+
+    def loaded():
+        caches = (cpu.load, cuda._load, tritons._load)
+        return sum(cache.cache_info().currsize for cache in caches)
+
     def used():
         on_gpu = torch.cuda.memory_allocated() if device == "cuda" else 0
         return psutil.Process().memory_info().rss + on_gpu
@@ -134,21 +175,23 @@ def test_ten_thousand_shapes_take_bounded_memory(device):
             ndimage.correlate(x[0, 0], weight[0, 0].cpu())
         elif count % 10 == 1:
             binary.conv2d(binary.pack(x), bits)
+        elif count % 20 == 2:
+            faltung.conv2d(x, dense, algorithm="winograd")
+        elif count % 20 == 12 and device == "cuda":
+            faltung.conv2d(x, dense, algorithm="implicit_gemm")
         else:
             faltung.conv2d(x, weight, groups=8, algorithm="depthwise")
         if count == 5_000:
-            halfway, kernels = used(), cpu.load.cache_info().currsize
+            halfway, kernels = used(), loaded()
     assert len(plans._plans) <= plans._MOST_PLANS
-    assert cpu.load.cache_info().currsize - kernels < 10
+    assert loaded() - kernels < 10
     assert used() - halfway < 200e6  # The results come to 600 MB.
 
 
 @pytest.fixture
 def lacking(monkeypatch):
-    """A Hopper card, with none of the named package."""
+    """Gives a function that takes a package away."""
     found = (nvrtc.version, tritons.version, cuda.unavailable)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
-    monkeypatch.setattr(cuda, "describe", lambda _: emulator.GPU)
 
     def remove(package):
         if package == "NVRTC":
@@ -158,8 +201,10 @@ def lacking(monkeypatch):
             monkeypatch.setattr(tritons.metadata, "version", absent)
         for function in found:
             function.cache_clear()
+        emulator.forget_plans()
 
     yield remove
+    emulator.forget_plans()
     for function in found:
         function.cache_clear()
 
@@ -167,7 +212,9 @@ def lacking(monkeypatch):
 @pytest.mark.parametrize(
     ("package", "algorithm"), [("NVRTC", "depthwise"), ("Triton", "implicit_gemm")]
 )
-def test_a_missing_compiler_is_named(lacking, package, algorithm):
+def test_a_missing_compiler_is_named(lacking, monkeypatch, package, algorithm):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(cuda, "describe", lambda _: emulator.GPU)
     with FakeTensorMode():
         x = torch.empty(8, 8, 56, 56, device="cuda")
         shape = (8, 1, 7, 7) if package == "NVRTC" else (54, 54, 8, 1, 3, 3)
@@ -180,6 +227,18 @@ def test_a_missing_compiler_is_named(lacking, package, algorithm):
     with pytest.raises(faltung.ArgumentError, match=f"needs {package}"):
         faltung.explain(function, x, w, groups=8, algorithm=algorithm)
     check_every_family("cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("package", ["NVRTC", "Triton"])
+def test_every_family_runs_on_a_gpu_without_a_compiler(lacking, monkeypatch, package):
+    lacking(package)
+    for module in (tritons, cuda)[: 1 + (package == "NVRTC")]:
+        monkeypatch.setattr(module, "Launch", mock.Mock(side_effect=AssertionError))
+    check_every_family("cuda", "auto")
+    layers = nn.Conv2d(3, 256, 7, 2), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(256, 256, 3, padding=1)
+    model, images = nn.Sequential(*layers).cuda(), torch.randn(16, 3, 128, 128, device="cuda")
+    assert_close(faltung.freeze(model, images)(images), model(images), atol=1e-3, rtol=1e-4)
 
 
 def test_a_command_that_runs_out_of_memory_says_so(run, monkeypatch, tmp_path):

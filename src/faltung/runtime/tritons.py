@@ -7,8 +7,11 @@ tuples, and each number says for itself what the compiler may know of it.
 
 import array
 import functools
+import shutil
+import uuid
 from collections.abc import Iterator
 from importlib import metadata
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -141,7 +144,15 @@ def _compile(program: Program, architecture: str) -> bytes:
     )
     target = GPUTarget("cuda", int(architecture.removeprefix("sm_")), cuda.WARP_SIZE)
     options = {"num_warps": program.warps, "num_stages": program.stages}
-    compiled = triton.compile(source, target, options)
+    # Triton keeps a cache too, and would hand on a damaged entry. So none is found, and none left.
+    unique = uuid.uuid4().hex
+    source.hash = lambda: unique
+    try:
+        compiled = triton.compile(source, target, options)
+    except OSError as error:
+        error.add_note("Triton needs a folder that it can write to; TRITON_CACHE_DIR names one.")
+        raise
+    shutil.rmtree(Path(compiled.metadata_group[f"{source.name}.json"]).parent, ignore_errors=True)
     return b"%d\n%b" % (compiled.metadata.shared, compiled.asm["cubin"])
 
 
