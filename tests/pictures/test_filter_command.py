@@ -235,6 +235,14 @@ def test_pages_are_filtered_apart(run):
     assert_rounded(pages, blurred(COLOUR), np.uint8)
 
 
+def test_dims_joins_pages_and_is_never_ignored(run, filtered):
+    tifffile.imwrite("in.tif", stack := DEEP.reshape(6, 17, 21), photometric="minisblack")
+    expected = scipy.ndimage.gaussian_filter(stack.astype(float), 1)
+    assert_rounded(filtered("in.tif", "--gaussian 1 --dims 3"), expected, np.uint16)
+    Image.fromarray(COLOUR).save("in.png")
+    assert "--dims must be at most 2" in run("filter in.png out.png --box 3 --dims 3")[0]
+
+
 @pytest.mark.parametrize(
     ("shape", "sigmas"), [((40,), 1), ((9, 3), 1), ((9, 8, 3), (1, 1, 0)), ((7, 9, 8), 1)]
 )

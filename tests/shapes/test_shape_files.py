@@ -101,6 +101,13 @@ def test_a_bad_file_is_named(read, name, content, message):
         read(name, content)
 
 
+def test_a_mesh_past_the_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "a.stl").open("wb") as file:
+        file.truncate(2**30 + 1)
+    with pytest.raises(ArgumentError, match="larger than 1 GiB"):
+        shapes.read(tmp_path / "a.stl")
+
+
 def test_a_picture_tells_guessed_voxels_apart():
     guessed = np.zeros((2, 30, 30, 30), bool)
     guessed[1, :, :, 15:] = True

@@ -69,7 +69,7 @@ def test_completion_changes_only_the_hidden_half(run, model, folder, tmp_path):
     expected = shapes.read(source)[0]
     expected[..., 15:] = 1
     np.testing.assert_array_equal(np.load(target), expected)
-    assert Image.open(tmp_path / "out.png").size == (192, 192)
+    assert Image.open(tmp_path / "out.npy.png").size == (192, 192)
     assert "OUT must not be IN" in run("shapes complete --hide left", model, target, target)[0]
 
 

@@ -49,7 +49,7 @@ def filter(
     ] = None,
     mode: Annotated[Mode, Option(help="What lies past the edges.")] = Mode.REFLECT,
     dims: Annotated[
-        int | None, Option(min=1, help="Filter only so many last axes of a .npy or Zarr array.")
+        int | None, Option(min=1, help="Filter so many last axes: 3 joins a TIFF's pages.")
     ] = None,
     device: DeviceOption = DeviceName.AUTO,
 ) -> None:

@@ -99,9 +99,13 @@ def of_array(array: Pixels, dims: int | None) -> Picture:
     """A short last axis of three or more holds channels. Of the others, the last `dims` count."""
     has_channels = array.ndim >= 3 and array.shape[-1] <= _MOST_ARRAY_CHANNELS
     pixels = array if has_channels else array[..., None]
-    if dims is not None and dims >= pixels.ndim:
-        raise ArgumentError(f"--dims must be at most {pixels.ndim - 1} for shape {array.shape}")
-    return Picture(pixels, usual_colours(pixels), dims=dims or pixels.ndim - 1)
+    return with_dims(Picture(pixels, usual_colours(pixels), dims=pixels.ndim - 1), dims)
+
+
+def with_dims(picture: Picture, dims: int | None) -> Picture:
+    if dims is not None and dims > (most := picture.pixels.ndim - 1):
+        raise ArgumentError(f"--dims must be at most {most} for {picture}")
+    return picture._replace(dims=dims or picture.dims)
 
 
 def check_kind(shape: tuple[int, ...], dtype: np.dtype[Any] | None) -> None:

@@ -22,6 +22,7 @@ from faltung.pictures.picture import (
     of_array,
     upright,
     usual_colours,
+    with_dims,
 )
 
 _PNG_DEPTH_OFFSET = 24
@@ -29,13 +30,14 @@ Image.MAX_IMAGE_PIXELS = None  # It would refuse a phone's 200 megapixels. check
 
 
 def read(path: Path, dims: int | None = None) -> Picture:
-    """`dims` is how many axes of a .npy array to filter."""
+    """`dims` is how many axes to filter."""
     format = Format.of(path)
     with naming_errors(path), _raising_what_is_logged():
         if format == Format.NPY:
             picture = _array(path, dims)
         else:
             picture = tiff.read(path) if format == Format.TIFF else _photograph(path)
+            picture = with_dims(picture, dims)
     return picture._replace(pixels=native(picture.pixels))
 
 

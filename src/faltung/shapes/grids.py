@@ -73,7 +73,7 @@ def check_writable(path: Path) -> None:
 
 
 def picture_path(path: Path) -> Path:
-    return path.with_suffix(".png")
+    return path.with_name(f"{path.name}.png")  # A photograph may have the same stem.
 
 
 def write(path: Path, occupied: NDArray[np.bool_], guessed: NDArray[np.bool_] | None) -> None:
