@@ -66,12 +66,6 @@ def load(name: str, family: str = "") -> tuple[dict[str, str], list[Row]]:
     return record["machine"], rows
 
 
-def speedup(row: Row) -> str:
-    """The step of an RBM is ours whoever runs its convolutions, and so is any loss in it."""
-    ratio = row.peer_time / row.time if row.family == "rbm" and row.time else row.speedup
-    return "none" if ratio is None else f"{ratio:.2f}x"
-
-
 def times(row: Row) -> list[str]:
     return ["wrong" if row.time is None else duration(row.time), duration(row.peer_time)]
 
@@ -90,7 +84,7 @@ def layer_lines(rows: list[Row]) -> Iterator[list[str]]:
         if best := by_key.get((BEST_LAYOUT, ALL_PASSES)):
             formats = [by_key[layout, ALL_PASSES] for layout in LAYOUTS]
             passes = [by_key[BEST_LAYOUT, pass_] for pass_ in Pass]
-            ratios = map(speedup, (best, *formats, *passes))
+            ratios = [each.speedup_text for each in (best, *formats, *passes)]
             yield [best.case, best.shape, best.dtype, *times(best), *ratios]
 
 
@@ -102,7 +96,7 @@ def step_lines(rows: list[Row]) -> Iterator[list[str]]:
             is_first = row.step in (local.FORWARD, "inference")
             names = [row.case, row.shape, row.dtype] if is_first else [""] * 3
             step = row.peer if row.step == "inference" else row.step
-            yield [*names, step, *times(row), *map(speedup, (row, *formats))]
+            yield [*names, step, *times(row), *(each.speedup_text for each in (row, *formats))]
 
 
 def filter_lines(rows: list[Row]) -> Iterator[list[str]]:
@@ -113,14 +107,14 @@ def filter_lines(rows: list[Row]) -> Iterator[list[str]]:
             over_copy = f"{row.time / row.floor_time:.2f}x" if row.time and row.floor_time else ""
             line = [row.case, row.shape, row.dtype, row.layout, time, f"{row.peer} {peer_time}"]
             last = [by_pointer.get(row.case, "")] if by_pointer else []
-            yield [*line, speedup(row), over_copy, *last]
+            yield [*line, row.speedup_text, over_copy, *last]
 
 
 def binary_line(row: Row) -> list[str]:
     time, peer_time = times(row)
     is_network = row.layout == "logits" and row.time
     rate = f"{int(row.shape.split('x')[0]) / row.time:,.0f}" if is_network else ""
-    return [row.case, row.shape, row.dtype, time, f"{row.peer} {peer_time}", speedup(row), rate]
+    return [row.case, row.shape, row.dtype, time, f"{row.peer} {peer_time}", row.speedup_text, rate]
 
 
 def dense_sweep_section() -> Iterator[str]:
@@ -177,7 +171,7 @@ def section(title: str, name: str, family: str) -> Iterator[str]:
                 r.shape,
                 f"{r.time:.1f} s",
                 f"{r.peer_time:.1f} s",
-                speedup(r),
+                r.speedup_text,
                 f"{r.extra_bytes / 1e9:.2f} GB",
             ]
             for r in rows
@@ -210,7 +204,7 @@ def section(title: str, name: str, family: str) -> Iterator[str]:
     if others := [row for row in rows if row.case not in layers]:
         head = ("Case", "Input", "Type", "Format", "Step", "faltung", "torch", "Speed-up")
         lines = (
-            [r.case, r.shape, r.dtype, r.layout, r.step, *times(r), speedup(r)] for r in others
+            [r.case, r.shape, r.dtype, r.layout, r.step, *times(r), r.speedup_text] for r in others
         )
         yield table(head, lines)
 

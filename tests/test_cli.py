@@ -26,6 +26,10 @@ def test_importing_loads_no_back_end():
     )
 
 
+def test_version(run):
+    assert run("--version") == (0, f"faltung {faltung.__version__}\n")
+
+
 def test_info(run):
     code, output = run("info")
     assert code == 0
@@ -200,3 +204,4 @@ def test_bench_of_a_belief_network(run, device):
     code, output = run(f"bench rbm --device {device} --quick")
     assert code == 0
     assert all(step in output for step in ("layer 1", "layer 2", "layer 3", "all three"))
+    assert "none" not in output  # A loss is shown, also where torch runs the convolutions.

@@ -38,10 +38,17 @@ class Row:
 
     @property
     def speedup(self) -> float | None:
-        """None if there is none to claim: the result was wrong, or torch computed it."""
-        if self.time is None or self.algorithm == "torch":
+        """None if there is none to claim: the result was wrong, or torch computed it.
+
+        The step of an RBM is ours whoever runs its convolutions, and so is any loss in it.
+        """
+        if self.time is None or (self.algorithm == "torch" and self.family != "rbm"):
             return None
         return self.peer_time / self.time
+
+    @property
+    def speedup_text(self) -> str:
+        return "none" if self.speedup is None else f"{self.speedup:.2f}x"
 
 
 class Task(NamedTuple):

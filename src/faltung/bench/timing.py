@@ -76,8 +76,10 @@ def _replaying(call: Call, device: torch.device) -> _Stopwatch:
     with torch.cuda.stream(stream):
         call()
         graph.capture_begin()
-        call()
-        graph.capture_end()
+        try:
+            call()
+        finally:  # An open capture would turn an error, such as a lack of memory, into another.
+            graph.capture_end()
     _wait(device)
     return _between_events(graph.replay, device)
 

@@ -2,9 +2,11 @@
 
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
+import faltung
 from faltung.cli import shapes, terminal
 from faltung.cli.bench import bench
 from faltung.cli.demo import demo
@@ -21,6 +23,20 @@ app = typer.Typer(
 for command in (bench, demo, filter, info, verify):
     app.command()(command)
 app.add_typer(shapes.app, name="shapes")
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(f"faltung {faltung.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None: ...
 
 
 def main() -> None:

@@ -265,7 +265,7 @@ def _cells(row: Row) -> list[str]:
         row.algorithm,
         "wrong" if row.time is None else duration(row.time),
         duration(row.peer_time),
-        "none" if row.speedup is None else f"{row.speedup:.2f}x",
+        row.speedup_text,
         f"{row.floor_time / row.time:.0%}" if row.floor_time and row.time else "",
         "" if row.error is None else f"{row.error:.0e}",
     ]
