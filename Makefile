@@ -23,7 +23,7 @@ test-gpu: .venv/installed
 	$(BIN)/pytest -m gpu
 	for tool in memcheck racecheck; do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-	    --report-api-errors no $(BIN)/pytest -m gpu -k 'hard_ or each_gpu_tile' || exit; \
+	    --report-api-errors no $(BIN)/pytest -m gpu -k 'hard_ or each_gpu_tile or pooling' || exit; \
 	done
 
 # Remakes the tables and the chart from benchmarks/results.

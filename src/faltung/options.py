@@ -1,5 +1,6 @@
 """Checking the options that all convolutions have. Torch's compiler traces this."""
 
+import math
 import numbers
 import operator
 import sys
@@ -11,6 +12,7 @@ from faltung.errors import ArgumentError, one_of
 from faltung.runtime.layout import Shape
 
 _LARGEST_OPTION = 2**31 - 1
+_MOST_ELEMENTS = 2**56
 
 
 def padding(given: Any, size: Shape, reaches: Shape, stride: Shape) -> tuple[Shape, Shape]:
@@ -57,6 +59,12 @@ def integer(name: str, value: Any, least: int, most: int = _LARGEST_OPTION) -> i
     if number > most:
         raise ArgumentError(f"{name} must be at most {most}, not {value}")
     return number
+
+
+def check_result(shape: Shape) -> None:
+    """Padding and strides can ask for one whose offsets would overflow."""
+    if math.prod(shape) > _MOST_ELEMENTS:
+        raise ArgumentError(f"the result would have shape {shape}, which no memory holds")
 
 
 def broadcasts(shape: Shape, wanted: Shape) -> bool:

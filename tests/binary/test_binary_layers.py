@@ -204,6 +204,11 @@ X, W = binary.pack(torch.ones(2, 4, 5, 5)), binary.pack(torch.ones(3, 4, 3, 3))
         (lambda: binary.conv2d(torch.ones(2, 5, 5, 5), W), "must have 4 channels"),
         (lambda: binary.conv2d(torch.ones(2, 4, 0, 5), W, padding=2), "only the batch may be"),
         (lambda: binary.conv2d(X, W, dilation=3), "must fit in the padded input"),
+        (lambda: binary.conv2d(X, W, padding=2**31 - 1), "which no memory holds"),
+        (
+            lambda: binary.linear(*[binary.pack(torch.ones(1, 2**24 + 1, dtype=torch.int8))] * 2),
+            "may have 16,777,216 bits for an output",
+        ),
         (lambda: binary.conv2d(X, W, stride=0), "stride must be at least 1"),
         (lambda: binary.conv2d(X, W, pad_value=2), "pad_value must be 0, 1 or -1"),
         (lambda: binary.conv2d(X, W, dtype=torch.uint8), "dtype must be None or one of"),

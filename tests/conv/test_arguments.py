@@ -34,6 +34,7 @@ def conv(**changes):
         ({"stride": (1, 1, 1)}, "stride must be one int, or a sequence of length 2"),
         ({"dilation": {1}}, "dilation takes integers"),
         ({"padding": 2**62}, "padding must be at most 2147483647"),
+        ({"padding": 2**31 - 1}, "which no memory holds"),
         ({"input": INPUT.to_sparse()}, "input must be dense"),
         ({"groups": 3}, "multiple of groups=3"),
         ({"padding": -1}, "padding must be at least 0, not -1"),

@@ -115,7 +115,7 @@ def test_an_empty_batch(gpu_kernels):
 
 
 def test_a_cpu_declines_shared_weights():
-    with pytest.raises(faltung.ArgumentError, match="needs a GPU, or else a locally connected"):
+    with pytest.raises(faltung.ArgumentError, match="needs a CUDA GPU, or else a locally"):
         faltung.conv1d(torch.randn(1, 4, 5), torch.randn(6, 4, 3), **OURS)
 
 

@@ -206,6 +206,7 @@ def test_what_cannot_be_captured_points_to_convert(forward, reason):
         (lambda f, x: faltung.freeze(torch.relu, x), "model must be a torch.nn.Module"),
         (lambda f, x: faltung.freeze(small()), "at least one tensor"),
         (lambda f, x: faltung.freeze(small(), x, cuda_graph=True), "on one GPU, not on cpu"),
+        (lambda f, x: faltung.freeze(small(), x.numpy()), "inputs must be tensors.*not ndarray"),
         (lambda f, x: f(x, object()), "inputs must be tensors.*not object"),
         (lambda f, x: f(x.to("meta")), "must be dense and have data"),
         (lambda f, x: f(x[:, :3]), "the model itself fails on these inputs.*got 3 channels"),

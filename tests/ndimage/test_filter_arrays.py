@@ -86,6 +86,7 @@ def test_lazy_conjugates_and_negations():
 
 
 REFUSED = {
+    "order must be an integer from 0 to 100": lambda: ndimage.gaussian_filter(IMAGE, 1, 101),
     "mode must be one of": lambda: ndimage.sobel(IMAGE, mode="edge"),
     "one for each of the 2": lambda: ndimage.gaussian_filter(IMAGE, [1, 2, 3]),
     "sigma must be a finite": lambda: ndimage.gaussian_filter(IMAGE, np.nan),

@@ -13,6 +13,7 @@ from faltung.binary.bits import BitTensor
 from faltung.binary.problem import VALUE_TYPES, Axis, Channels, Geometry, Problem
 from faltung.errors import ArgumentError
 from faltung.runtime.layout import Operand
+from faltung.runtime.sizes import reach
 from faltung.runtime.watchers import are_plain
 
 _MOST_TERMS = 2**24  # in a sum, all of whose values a float32 then holds exactly
@@ -109,15 +110,16 @@ def _geometry(
     (samples, inputs, *size), (outputs, _, *taps) = input_shape, weight_shape
     stride = options.per_axis("stride", stride, 2, least=1)
     dilation = options.per_axis("dilation", dilation, 2, least=1)
-    reach = tuple((count - 1) * step + 1 for count, step in zip(taps, dilation, strict=True))
-    sides = options.padding(padding, tuple(size), reach, stride)
+    reaches = tuple(map(reach, taps, dilation))
+    sides = options.padding(padding, tuple(size), reaches, stride)
     rows, cols = map(Axis, size, taps, stride, dilation, *sides)
     if min(rows.length, cols.length) < 1:
         padded = tuple(axis.before + axis.size + axis.after for axis in (rows, cols))
         raise ArgumentError(
-            f"weight must fit in the padded input, but with its dilation it spans {reach} and the "
-            f"padded input {padded}"
+            f"weight must fit in the padded input, but with its dilation it spans {reaches} and "
+            f"the padded input {padded}"
         )
+    options.check_result((samples, outputs, rows.length, cols.length))
     pool = options.integer("pool", pool, least=1)
     return Geometry(samples, inputs, outputs, rows, cols, check_pad_value(pad_value), pool, False)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from faltung import options
 from faltung.conv import by_phases, select, with_torch
 from faltung.conv.problem import Request, Run, Step
 from faltung.errors import ArgumentError
@@ -56,6 +57,7 @@ def get(
         None if bias is None else Operand.at(bias),
         None if residual is None else Operand.at(residual),
     )._replace(allows_tf32=allows_tf32(first.dtype))
+    options.check_result(problem.result.shape)
     name, _ = select.choose(problem, request.algorithm)
     step = Step(problem.pass_, problem.geometry, request.algorithm, problem.activation)
     if name != "torch":

@@ -45,14 +45,14 @@ class Inputs(NamedTuple):
         )
 
     def _checked(self) -> "Inputs":
-        if not self.tensors:
-            raise ArgumentError("a model needs at least one tensor among its inputs, and got none")
         for _, kind, value in self.others:
             if not isinstance(value, _FIXED_TYPES):
                 raise ArgumentError(
                     "inputs must be tensors, numbers, strings or None, or lists, tuples or "
                     f"dictionaries of those, not {kind.__name__}"
                 )
+        if not self.tensors:
+            raise ArgumentError("a model needs at least one tensor among its inputs, and got none")
         if not are_plain(*self.tensors):
             raise ArgumentError(
                 "input tensors must be dense and have data, and be of no subclass; "
