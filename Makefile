@@ -18,12 +18,14 @@ test-slow: .venv/installed
 	$(PYTEST) -m slow
 
 # Needs a GPU, and compute-sanitizer from the CUDA toolkit. The API errors that it would report
-# are cuda-bindings asking the driver which functions it has.
+# are cuda-bindings asking the driver which functions it has. To watch torch's kernels too, in the
+# references, would take many times as long.
 test-gpu: .venv/installed
 	$(BIN)/pytest -m gpu
 	for tool in memcheck racecheck; do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-	    --report-api-errors no $(BIN)/pytest -m gpu -k 'hard_ or each_gpu_tile or pooling' || exit; \
+	    --report-api-errors no $(foreach name,at6native cutlass xmma,--kernel-name-exclude kns=$(name)) \
+	    $(BIN)/pytest -m gpu -k 'hard_ or each_gpu_tile or pooling' || exit; \
 	done
 
 # Remakes the tables and the chart from benchmarks/results.

@@ -1,5 +1,7 @@
 """The `faltung` command."""
 
+import atexit
+import gc
 import signal
 import sys
 from typing import Annotated
@@ -40,6 +42,7 @@ def _options(
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # A last collection of what torch imported takes a quarter second.
     for number in (signal.SIGTERM, signal.SIGHUP):  # As after Ctrl-C, no draft is left behind.
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
