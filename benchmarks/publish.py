@@ -18,29 +18,29 @@ from faltung.conv.problem import Pass
 RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parent.parent / "docs"
 CHARTED_LAYERS = 10
-GPU, CPU = "h100", "cpu"  # each from one run of `faltung bench`
+GPU = "h200"
+# Each file is one whole run of `faltung bench`.
+DEVICES = {GPU: "a GPU", "epyc-avx512": "a CPU with AVX-512", "epyc-avx2": "a CPU with AVX2"}
+FAMILIES = {
+    "depthwise": "Depthwise layers",
+    "dense": "Dense, grouped and 3D layers",
+    "local": "Locally connected layers",
+    "winograd": "Winograd",
+    "nets": "Frozen networks",
+    "binary": "Binary layers and networks",
+    "rbm": "A CD-1 step of 3D ShapeNets",
+    "models": "Training steps",
+    "filter": "Filters",
+}
 # The title, the file, and the family.
 SECTIONS = (
-    ("Depthwise layers on a GPU", GPU, "depthwise"),
-    ("Depthwise layers on a CPU", CPU, "depthwise"),
-    ("Dense, grouped and 3D layers on a GPU", GPU, "dense"),
-    ("Locally connected layers on a GPU", GPU, "local"),
-    ("Locally connected layers on a CPU", CPU, "local"),
-    ("Winograd on a GPU", GPU, "winograd"),
-    ("Winograd on a CPU", CPU, "winograd"),
-    ("Frozen networks on a GPU", GPU, "nets"),
-    ("More frozen networks on a GPU, from a separate run", "nets-rest-h100", "nets"),
-    ("Frozen networks on a CPU", CPU, "nets"),
-    ("Binary layers and networks on a GPU", GPU, "binary"),
-    ("Binary layers and networks on a CPU with a vector popcount", CPU, "binary"),
-    ("Binary layers and networks on a CPU without one", "binary-xeon", "binary"),
-    ("Binary layers, with both sides held to AVX2", "binary-avx2", "binary"),
-    ("A CD-1 step of 3D ShapeNets on a GPU", GPU, "rbm"),
-    ("The same step on a CPU, with torch's convolutions in it", CPU, "rbm"),
-    ("Training steps on a GPU", GPU, "models"),
-    ("Training steps on a CPU", CPU, "models"),
-    ("Filters on a GPU", GPU, "filter"),
-    ("Filters on a CPU", CPU, "filter"),
+    *(
+        (f"{subject} on {device}", name, family)
+        for family, subject in FAMILIES.items()
+        for name, device in DEVICES.items()
+        if name == GPU or family != "dense"
+    ),
+    ("Binary layers and networks with AVX-512 but no vector popcount", "binary-xeon", "binary"),
     ("A volume from disk to disk", "stream-cpu", "stream"),
 )
 SWEEPS = {f"sweep-{taps}-h200": taps for taps in (3, 7, 15)}
@@ -51,9 +51,8 @@ HEAD = """# Results
 A speed-up below 1 is a loss, and "none" means that torch's kernel ran. float32 is without TF32,
 on both sides. TF32 is what PyTorch runs for float32 by default.
 
-The H100's figures are from one run of `faltung bench`, and so are the EPYC's with AVX-512. The
-sweeps, the streaming, the binary layers on the Xeon and with AVX2, and the section that says so are
-from runs of their own.
+The figures of the H200 and of each of the two EPYCs are from one run of `faltung bench`. The one with
+AVX-512 has a vector popcount. The Xeon's, the streaming and the sweeps are from runs of their own.
 """
 
 
@@ -61,7 +60,7 @@ def load(name: str, family: str = "") -> tuple[dict[str, str], list[Row]]:
     """The rows of one family, from a file that has several."""
     record = json.loads((RESULTS / f"{name}.json").read_text())
     rows = [Row(**row) for row in record["rows"]]
-    if name in (GPU, CPU):
+    if name in DEVICES:
         rows = [row for row in rows if row.family == family]
     return record["machine"], rows
 
