@@ -23,13 +23,14 @@ def allocator(
 ) -> Allocator:
     """A function that returns a new, uninitialised tensor. `strides` must leave no gaps."""
     allocate = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
-    if device.type == "cuda":
-        # What torch's compiler calls: it saves a tenth of a call, but knows only the current GPU.
-        quickly, current = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice  # type: ignore[attr-defined]
-        index = device.index
+    guards: Any = torch._C._dynamo.guards  # What torch's compiler calls saves a tenth of a call.
+    if device.type == "cuda":  # That one knows only the current GPU.
+        quickly, current, index = guards._empty_strided_cuda, torch._C._cuda_getDevice, device.index
         return lambda: quickly(shape, strides, dtype) if current() == index else allocate()
-    is_large = math.prod(shape) * dtype.itemsize >= _LARGE_BYTES
-    if is_large and device.type == "cpu" and hasattr(mmap, "MADV_HUGEPAGE"):
+    if device.type != "cpu":
+        return allocate
+    allocate = functools.partial(guards._empty_strided_cpu, tuple(shape), tuple(strides), dtype)
+    if math.prod(shape) * dtype.itemsize >= _LARGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
         return lambda: _in_huge_pages(allocate())
     return allocate
 
