@@ -51,8 +51,8 @@ HEAD = """# Results
 A speed-up below 1 is a loss, and "none" means that torch's kernel ran. float32 is without TF32,
 on both sides. TF32 is what PyTorch runs for float32 by default.
 
-The figures of the H200 and of each of the two EPYCs are from one run of `faltung bench`. The one with
-AVX-512 has a vector popcount. The Xeon's, the streaming and the sweeps are from runs of their own.
+The figures of the H200 and of each of the two EPYCs are from one run of `faltung bench`. The one
+with AVX-512 has a vector popcount. The Xeon's, the streaming and the sweeps have runs of their own.
 """
 
 

@@ -84,7 +84,7 @@ def test_the_route_without_kernels(layer):
 def test_counts_past_a_byte_and_runs_past_the_longest(product):
     if product == Product.ADDERS and cpu.processor() != cpu.AVX512:
         pytest.skip("needs AVX512")
-    x, w = signs(5, 9000), signs(1100, 9000)
+    x, w = signs(5, 33_000), signs(1100, 33_000)
     x[0], w[0], w[1] = 1, 1, -1
     with (
         running_as(cpu.processor()),

@@ -25,11 +25,11 @@ class BitTensor:
         device: where the bits are.
     """
 
-    def __init__(self, words: Tensor, channels: int) -> None:
+    def __init__(self, words: Tensor, shape: torch.Size) -> None:
         # Contiguous int32, with axis 1 last. Channel c is bit c % 32 of word c // 32, and is set
         # for +1. Bits past the last channel are clear.
         self._words = words
-        self.shape = torch.Size((words.shape[0], channels, *words.shape[1:-1]))
+        self.shape = shape
         self.device = words.device
         self._derived = DerivedWeights()  # for a weight: its copies in the kernels' orders
 
@@ -41,14 +41,14 @@ class BitTensor:
         if isinstance(device, torch.dtype):
             raise ArgumentError(f"device must be a device, not {device}; unpack({device}) casts")
         words = self._words.to(device=device)
-        return self if words is self._words else BitTensor(words, self.shape[1])
+        return self if words is self._words else BitTensor(words, self.shape)
 
     def flatten(self, start_dim: int = 1) -> "BitTensor":
         """A row for each sample, in the order of `torch.flatten(x, 1)`."""
         if start_dim != 1:
             raise ArgumentError(f"start_dim must be 1, since bits stay on axis 1, not {start_dim}")
         if self.shape[2:].numel() == 1:
-            return BitTensor(self._words.flatten(1), self.shape[1])
+            return BitTensor(self._words.flatten(1), self.shape[:2])
         return pack(self.unpack(torch.int8).flatten(1))
 
     def unpack(self, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -60,7 +60,7 @@ class BitTensor:
         return (2 * bits[..., : self.shape[1]] - 1).to(dtype).movedim(-1, 1)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BitTensor, (self._words, self.shape[1])
+        return BitTensor, (self._words, self.shape)
 
     def __repr__(self) -> str:
         return f"BitTensor(shape={tuple(self.shape)}, device='{self.device}')"
@@ -81,18 +81,18 @@ def pack(x: Tensor) -> BitTensor:
     if x.is_complex() or not x.dtype.is_signed:
         raise ArgumentError(f"x must have a real dtype with a sign, not {x.dtype}")
     if cuda.serves(x.device) and x.dtype in packing.DTYPES and are_plain(x) and x.numel():
-        return BitTensor(packing.words_of(x), x.shape[1])
+        return BitTensor(packing.words_of(x), x.shape)
     return from_truths(x >= 0)
 
 
 def from_truths(truths: Tensor) -> BitTensor:
     """+1 where a tensor of bools is true."""
-    channels, truths = truths.shape[1], truths.movedim(1, -1)
-    shape = (*truths.shape[:-1], ceil_div(channels, WORD_BITS))
-    whole = F.pad(truths, (0, -channels % WORD_BITS)) if channels % WORD_BITS else truths
+    channels, rows = truths.shape[1], truths.movedim(1, -1)
+    shape = (*rows.shape[:-1], ceil_div(channels, WORD_BITS))
+    whole = F.pad(rows, (0, -channels % WORD_BITS)) if channels % WORD_BITS else rows
     if whole.is_cpu and whole.numel():
         octets = torch.from_numpy(np.packbits(whole.flatten().numpy(), bitorder="little"))
     else:
         places = torch.arange(8, dtype=torch.uint8, device=whole.device)
         octets = (whole.reshape(-1, 8).byte() << places).sum(1, dtype=torch.uint8)
-    return BitTensor(octets.view(torch.int32).view(shape), channels)
+    return BitTensor(octets.view(torch.int32).view(shape), truths.shape)

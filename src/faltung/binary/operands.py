@@ -15,13 +15,18 @@ from faltung.runtime.sizes import ceil_div
 _Allocator = Callable[[], Tensor | None]
 
 
+def set_bits(words: Tensor) -> Tensor:
+    """Their number, along the last axis."""
+    counts = words.view(torch.uint8)
+    for shift, mask in ((1, 0x55), (2, 0x33), (4, 0x0F)):
+        counts = (counts & mask) + (counts >> shift & mask)
+    return counts.sum(-1)
+
+
 def tap_sums(weight: BitTensor) -> Tensor:
     """[rows of taps][cols of taps][output]: the sum of the signs in that corner of a filter."""
     outputs, inputs, *taps = weight.shape
-    counts = weight._words.view(torch.uint8)
-    for shift, mask in ((1, 0x55), (2, 0x33), (4, 0x0F)):
-        counts = (counts & mask) + (counts >> shift & mask)
-    signs = 2 * counts.sum(-1).view(outputs, *taps or (1, 1)) - inputs
+    signs = 2 * set_bits(weight._words).view(outputs, *taps or (1, 1)) - inputs
     return F.pad(signs.cumsum(1).cumsum(2), (1, 0, 1, 0)).movedim(0, -1).int().contiguous()
 
 
@@ -43,19 +48,18 @@ def residual(
 
 def allocators(problem: Problem, dtype: torch.dtype) -> tuple[_Allocator, _Allocator]:
     """Of the words and of the values. One gives None if the problem has no such result."""
-    geometry = problem.geometry
-    size = () if geometry.is_linear else geometry.pooled_size
-    shape = (geometry.samples, *size, ceil_div(geometry.outputs, WORD_BITS))
+    samples, outputs, *size = problem.geometry.result_shape
+    shape = (samples, *size, ceil_div(outputs, WORD_BITS))
     words = Operand(shape, (), torch.int32, problem.device).dense(False)
-    values = Operand((geometry.samples, geometry.outputs, *size), (), dtype, problem.device)
+    values = Operand((samples, outputs, *size), (), dtype, problem.device)
     return (
         words.allocator() if problem.channels.threshold else lambda: None,
         values.dense(True).allocator() if problem.gives_values else lambda: None,
     )
 
 
-def result(words: Tensor | None, values: Any, outputs: int) -> Result:
+def result(words: Tensor | None, values: Any, shape: torch.Size) -> Result:
     if words is None:
         return values
-    bits = BitTensor(words, outputs)
+    bits = BitTensor(words, shape)
     return bits if values is None else (bits, values)

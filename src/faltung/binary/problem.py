@@ -62,6 +62,11 @@ class Geometry(NamedTuple):
         return ceil_div(self.rows.length, self.pool), ceil_div(self.cols.length, self.pool)
 
     @property
+    def result_shape(self) -> torch.Size:
+        size = () if self.is_linear else self.pooled_size
+        return torch.Size((self.samples, self.outputs, *size))
+
+    @property
     def pixels(self) -> int:
         """Of the result."""
         return self.samples * math.prod(self.pooled_size)

@@ -25,6 +25,7 @@ CACHE_LINE_BYTES = 64
 CACHE_LINE_FLOATS = CACHE_LINE_BYTES // torch.float32.itemsize
 _PAGE_BYTES = 4096
 _ENTRY = "faltung_kernel"
+_FRESH_COUNTERS = array.array("q", [0] * tracing.COUNTERS)
 _llvm_lock = threading.Lock()
 if hasattr(os, "register_at_fork"):  # A child must not inherit a compilation that is half done.
     os.register_at_fork(
@@ -117,7 +118,7 @@ class Kernel:
         self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._address)
 
     def __call__(self, job: "array.array[int]", threads: int) -> None:
-        counted = array.array("q", [0] * tracing.COUNTERS) + job
+        counted = _FRESH_COUNTERS + job
         address = counted.buffer_info()[0]
         if threads == 1:
             self._function(address)

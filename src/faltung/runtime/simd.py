@@ -90,7 +90,7 @@ class Accumulator:
     def value(self) -> Vector:
         return Vector(current().builder.load(self._slot))
 
-    def set(self, values: Vector) -> None:
+    def set(self, values: Value) -> None:
         current().builder.store(values.llvm, self._slot)
 
     def add_product(self, left: Vector, right: Vector) -> None:

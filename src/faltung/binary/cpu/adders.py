@@ -1,72 +1,43 @@
-"""Counting differing bits through full adders, as Harley and Seal do. This is traced.
+"""Counting bits through full adders, as Harley and Seal do. This is traced.
 
 It is for AVX-512 without a vector popcount. There a popcount takes seven instructions and a full
-adder two, so eight words take 25 instead of 64. With a vector popcount it is slower, on Zen 4.
+adder two, so eight vectors take 21 instead of 56.
 
 Each bit of a lane has a binary counter of its own. Three registers hold their digits, and only what
 overflows the last is counted.
 """
 
-from faltung.binary.cpu.job import Form
 from faltung.binary.cpu.lanes import Lanes
-from faltung.runtime.simd import Accumulator, Pointer
-from faltung.runtime.tracing import Integer, current, loop
+from faltung.runtime.simd import Accumulator
+from faltung.runtime.tracing import current
 
 _DIGITS = 3
-STEP = 2**_DIGITS  # words
-# Truth tables: a ^ b ^ c; their majority; whether a bit falls from 1 to 0 on its way through them.
-_PARITY, _MAJORITY, _FALLS = 0x96, 0xE8, 0x74
+STEP = 2**_DIGITS  # vectors
 
 
-class _Counters:
+class Counters:
     def __init__(self) -> None:
         zeros = Lanes.of(0, current().lanes)
         *self._digits, self._overflows = (Accumulator(zeros) for _ in range(_DIGITS + 1))
 
-    def add(self, pairs: list[tuple[Lanes, Lanes]]) -> None:
-        """The bits in which the words of each of up to `STEP` pairs differ."""
-        carries = self._carries(_DIGITS - 1, pairs)
+    def add(self, vectors: list[Lanes]) -> None:
+        """Up to `STEP`."""
+        carries = self._carries(_DIGITS, vectors)
         overflows = Lanes(self._overflows.value.llvm)
         self._overflows.set_in_order(overflows.plus_popcount(carries, by_bytes=True))
 
-    def _carries(self, digit: int, pairs: list[tuple[Lanes, Lanes]]) -> Lanes:
-        states = [Lanes(self._digits[digit].value.llvm)]
-        if digit == 0:
-            for pair in pairs:
-                states.append(Lanes.logic(_PARITY, states[-1], *pair))
-            carries = Lanes.logic(_FALLS, states[0], states[1], states[-1])
-            self._digits[0].set_in_order(states[-1])
-            return carries
-        halves = (pairs[: 2**digit], pairs[2**digit :])
-        for half in halves:
-            states.append(self._carries(digit - 1, half) if half else Lanes.of(0, current().lanes))
-        self._digits[digit].set_in_order(Lanes.logic(_PARITY, *states))
-        return Lanes.logic(_MAJORITY, *states)
+    def _carries(self, digits: int, vectors: list[Lanes]) -> Lanes:
+        """Out of that many of the lowest digits."""
+        if not (digits and vectors):
+            return vectors[0] if vectors else Lanes.of(0, current().lanes)
+        half, digit = 2 ** (digits - 1), self._digits[digits - 1]
+        inputs = [self._carries(digits - 1, part) for part in (vectors[:half], vectors[half:])]
+        inputs.append(Lanes(digit.value.llvm))
+        digit.set_in_order(Lanes.logic(lambda a, b, c: a ^ b ^ c, *inputs))
+        return Lanes.logic(lambda a, b, c: a & b | c & (a ^ b), *inputs)
 
     def total(self) -> Lanes:
         in_bytes = Lanes.of(0, current().lanes)
         for digit in reversed(self._digits):
             in_bytes = (in_bytes + in_bytes).plus_popcount(Lanes(digit.value.llvm), by_bytes=True)
         return Lanes(self._overflows.value.llvm).sum_of_bytes() * STEP + in_bytes.sum_of_bytes()
-
-
-def differences(
-    form: Form, windows: Pointer, filters: Pointer, first: Integer, words: int
-) -> dict[tuple[int, int], Lanes]:
-    lanes, (pixels, vectors) = current().lanes, map(range, form.registers)
-    counters = {(p, v): _Counters() for p in pixels for v in vectors}
-
-    def add(start: Integer, count: int) -> None:
-        for (pixel, vector), counter in counters.items():
-            window = windows + (pixel * form.depth + start)
-            filter = filters + (start * len(vectors) + vector) * lanes
-            signs = (Lanes.repeated(window + word, lanes) for word in range(count))
-            weights = (Lanes.load(filter + w * len(vectors) * lanes, lanes) for w in range(count))
-            counter.add(list(zip(signs, weights, strict=True)))
-
-    steps, rest = divmod(words, STEP)
-    for step in loop(0, steps):
-        add(first + step * STEP, STEP)
-    if rest:
-        add(first + steps * STEP, rest)
-    return {spot: counter.total() for spot, counter in counters.items()}

@@ -3,9 +3,9 @@
 An item has four bytes: a word of 32 signs, or one float. Strides count items.
 
     source      [sample][row][col][item]
-    filters     [panel][tap][item][output in the panel]
+    filters     [panel][item of a filter][output in the panel]
     tap sums    [rows of taps][cols of taps][output]     of the signs, over that corner of a filter
-    windows     [pixel in the block][tap][item]          in a thread's scratch
+    windows     [pixel in the block][item of a window]   in a thread's scratch
     table       [each of `Channel`][output]              likewise
     sums        [pixel in the block][output in the run]  likewise, and so are the pooled values
 """
@@ -14,6 +14,8 @@ import enum
 from typing import NamedTuple
 
 import torch
+
+from faltung.runtime.sizes import ceil_div
 
 GROUP = 32  # outputs whose bits make a word
 LONGEST_RUN = 512
@@ -58,6 +60,15 @@ class Form(NamedTuple):
     @property
     def depth(self) -> int:
         return self.taps[0] * self.taps[1] * self.items
+
+    @property
+    def pairs(self) -> int:
+        return ceil_div(self.depth, 2)
+
+    @property
+    def pitch(self) -> int:
+        """The items of a window or a filter. Those of bits are in the order of pairs.py."""
+        return self.depth if self.product == Product.FLOATS else 2 * self.pairs + 1
 
     @property
     def table_items(self) -> int:

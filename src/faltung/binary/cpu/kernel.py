@@ -7,7 +7,7 @@ for each of its places.
 
 import torch
 
-from faltung.binary.cpu import channels, epilogue, windows
+from faltung.binary.cpu import channels, epilogue, pairs, windows
 from faltung.binary.cpu.epilogue import Run
 from faltung.binary.cpu.job import SUM_PITCH, Form, Job, Product
 from faltung.binary.cpu.products import multiply
@@ -39,13 +39,16 @@ def _turn(job: Job, form: Form, first: Int, run: Run, turn: Int) -> None:
     place = (turn // job.pool, turn % job.pool)
 
     for pixel in windows.pixels(job, first, end, *place):
-        windows.gather(job, form, pixel, gathered + (pixel.number - first) * form.depth)
+        windows.gather(job, form, pixel, gathered + (pixel.number - first) * form.pitch)
+    if form.product != Product.FLOATS:  # Later, since a load would wait for stores that it spans.
+        for index in loop(0, end - first):
+            pairs.pair_window(form, gathered + index * form.pitch)
 
     for output in loop(run.first, run.end, form.registers.vectors * current().lanes):
-        filters = Pointer.at(job.addresses.filters, item) + output * form.depth
+        filters = Pointer.at(job.addresses.filters, item) + output * form.pitch
         for tile in loop(0, end - first, form.registers.pixels):
             tile_sums = sums + (tile * SUM_PITCH + output - run.first)
-            multiply(form, gathered + tile * form.depth, filters, tile_sums)
+            multiply(form, gathered + tile * form.pitch, filters, tile_sums)
 
     for pixel in windows.pixels(job, first, end, *place):
         line = (pixel.number - first) * SUM_PITCH - run.first

@@ -1,10 +1,12 @@
 """Traced vectors of any length, of 32-bit integers or floats. LLVM cuts them into registers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from llvmlite import ir
 
+from faltung.runtime import cpu
 from faltung.runtime.simd import Pointer
 from faltung.runtime.tracing import Integer, Value, call, current, word
 
@@ -34,9 +36,12 @@ class Lanes(Value):
         return cls(builder.shuffle_vector(first, undefined, ir.VectorType(_INT32, count)(None)))
 
     @classmethod
-    def logic(cls, table: int, *operands: "Lanes") -> "Lanes":
-        """Bit 4a + 2b + c of `table`, for each bit of three AVX-512 registers."""
-        arguments = [*(operand.llvm for operand in operands), _INT32(table)]
+    def logic(cls, function: Callable[[Any, Any, Any], Any], *operands: "Lanes") -> "Lanes":
+        """A bitwise function of three registers. On AVX-512 that is one instruction."""
+        if cpu.processor() != cpu.AVX512:
+            return cls(function(*operands).llvm)
+        truth_table = function(0b11110000, 0b11001100, 0b10101010) & 0xFF
+        arguments = [*(operand.llvm for operand in operands), _INT32(truth_table)]
         return cls(_call("llvm.x86.avx512.pternlog.d.512", *arguments))
 
     def store(self, place: Pointer) -> None:
@@ -70,7 +75,10 @@ class Lanes(Value):
     def __xor__(self, other: "Lanes") -> "Lanes":
         return self._arithmetic("xor", other)
 
-    def __and__(self, other: int) -> "Lanes":
+    def __invert__(self) -> "Lanes":
+        return self._arithmetic("xor", -1)
+
+    def __and__(self, other: "Lanes | int") -> "Lanes":
         return self._arithmetic("and_", other)
 
     def __rshift__(self, other: int) -> "Lanes":
@@ -110,6 +118,10 @@ class Lanes(Value):
         counts = _call(name, builder.bitcast(words.llvm, kind))
         sums = builder.add(builder.bitcast(self.llvm, kind), counts)
         return Lanes(builder.bitcast(sums, self.llvm.type))
+
+    def total(self) -> "Lanes":
+        """The sum of its integers, in one lane."""
+        return self._splat(call(f"llvm.vector.reduce.add.v{self._count}i32", _INT32, self.llvm), 1)
 
     def sum_of_bytes(self) -> "Lanes":
         halves = (self & 0x00FF00FF) + (self >> 8 & 0x00FF00FF)

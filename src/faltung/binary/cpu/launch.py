@@ -25,7 +25,7 @@ from faltung.binary.problem import Problem, Result, Run
 from faltung.runtime import cpu
 from faltung.runtime.sizes import ceil_div, even_patch, round_up
 
-_LARGEST_BLOCK = 48  # pixels
+_LARGEST_BLOCK = 96  # pixels. Half as many cost layers of 64 and 128 channels 2 to 3%.
 _MOST_WINDOW_ITEMS = 2**16  # in a block, so that they stay in L2
 _TASKS_PER_THREAD = 4
 _LEAST_SHARED_WORK = 100_000  # items times outputs; less takes about as long as waking the threads
@@ -47,7 +47,7 @@ def choose_registers(product: Product, pixels: int, outputs: int) -> Registers:
     if product == Product.ADDERS:  # whose sums take four registers each
         return Registers(3 if pixels > 2 else 1, 1)
     is_wide = processor.registers >= 32 and outputs > 2 * processor.lanes
-    most_pixels = 4 if product == Product.BYTES else 6
+    most_pixels = 6 if product == Product.FLOATS else 4  # Bits take two factors from each side.
     return Registers(most_pixels if pixels > 2 else 1, 4 if is_wide else 2)
 
 
@@ -60,7 +60,7 @@ def prepare(problem: Problem, threads: int) -> Run:
     ):
         threads = 1
     block, run_length = _share_out(form, geometry.pixels, threads)
-    scratch = cpu.scratch_per_thread(form.table_items + block * (2 * SUM_PITCH + form.depth))
+    scratch = cpu.scratch_per_thread(form.table_items + block * (2 * SUM_PITCH + form.pitch))
     (sample_stride, *strides), as_residual = operands.residual(problem, problem.working_dtype)
     axes = [
         Axis(axis.size, axis.length, pooled, axis.stride, axis.before, stride)
@@ -77,6 +77,7 @@ def prepare(problem: Problem, threads: int) -> Run:
     arrange = functools.partial(weights.filters, form, panel)
     add_up = functools.partial(weights.tap_sums, form)
     new_words, new_values = operands.allocators(problem, problem.working_dtype)
+    shape = geometry.result_shape
 
     def run(input: Any, weight: BitTensor, channels: Sequence[Any], residual: Any) -> Result:
         filters = weight._derived.get((has_bits, panel), arrange, weight)
@@ -96,7 +97,7 @@ def prepare(problem: Problem, threads: int) -> Run:
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         launch(array.array("q", [*addresses, _scratch(threads * scratch)]) + fixed, threads)
         values = None if values is None else values.to(problem.dtype)
-        return operands.result(words, values, form.outputs)
+        return operands.result(words, values, shape)
 
     return run
 

@@ -5,12 +5,16 @@ from torch import Tensor
 
 from faltung.binary import operands
 from faltung.binary.bits import BitTensor
+from faltung.binary.cpu import pairs
 from faltung.binary.cpu.job import Form, Product
 
 
 def filters(form: Form, panel: int, bits: BitTensor) -> Tensor:
-    items = bits.unpack().movedim(1, -1) if form.product == Product.FLOATS else bits._words
-    whole = F.pad(items.flatten(1), (0, 0, 0, form.padded_outputs - form.outputs))
+    if form.product == Product.FLOATS:
+        items = bits.unpack().movedim(1, -1).flatten(1)
+    else:
+        items = pairs.paired_filters(form, bits._words.flatten(1))
+    whole = F.pad(items, (0, 0, 0, form.padded_outputs - form.outputs))
     return whole.unflatten(0, (-1, panel)).mT.contiguous()
 
 

@@ -60,6 +60,7 @@ def prepare(problem: Problem) -> Run | None:
     arrange = functools.partial(weights.arrange, has_bits=has_bits, window=window, tile=tile)
     order = (has_bits, window, tile.outputs, tile.run, tile.steps)
     new_words, new_values = operands.allocators(problem, problem.dtype)
+    shape = geometry.result_shape
 
     def run(input: Any, weight: BitTensor, channels: Sequence[Any], residual: Any) -> Result:
         source = input._words if has_bits else in_format(input.detach(), window.channels_last)
@@ -71,7 +72,7 @@ def prepare(problem: Problem) -> Run | None:
         words, values = new_words(), new_values()
         tensors = (source, filters, tap_sums, *channels, addend, words, values)
         launch(*[0 if tensor is None else tensor.data_ptr() for tensor in tensors])
-        return operands.result(words, values, geometry.outputs)
+        return operands.result(words, values, shape)
 
     return run
 
