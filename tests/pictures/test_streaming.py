@@ -2,9 +2,12 @@
 
 import ast
 import errno
+import itertools
 import json
 import shutil
 import signal
+import threading
+import time
 import tracemalloc
 from pathlib import Path
 from unittest import mock
@@ -143,6 +146,54 @@ def test_a_terminated_run_leaves_no_draft(run, monkeypatch):
     monkeypatch.setattr(blocks, "cut", lambda *_: signal.raise_signal(signal.SIGTERM))
     assert run("filter in.npy out.npy --box 3")[0] == 143
     assert [*Path().iterdir()] == [Path("in.npy")]
+
+
+def test_a_run_terminated_as_it_replaces_its_input_keeps_that(run, monkeypatch):
+    zarr.create_array("in.zarr", data=VOLUME)
+    real_rename = Path.rename
+
+    def rename(path, target):
+        real_rename(path, target)
+        if path.name == "in.zarr":
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(Path, "rename", rename)
+    assert run("filter in.zarr in.zarr --box 3")[0] == 143
+    assert [*Path().iterdir()] == [Path("in.zarr")]
+    np.testing.assert_array_equal(zarr.load("in.zarr"), VOLUME)
+
+
+def test_no_chunk_is_still_being_written_after_one_fails(run, monkeypatch):
+    zarr.create_array("in.zarr", data=VOLUME, chunks=(7, 6, 5))
+    full, first = OSError(errno.ENOSPC, "No space left on device"), threading.Lock()
+    real_mkdir, late, has_ended = Path.mkdir, [], False
+
+    def mkdir(path, *arguments, **options):
+        if ("new", "c") in itertools.pairwise(path.parts):
+            if first.acquire(blocking=False):
+                raise full
+            time.sleep(0.02)
+            late.append(has_ended)
+        real_mkdir(path, *arguments, **options)
+
+    monkeypatch.setattr(streaming, "_VALUES_AT_ONCE", 10**6)
+    monkeypatch.setattr(Path, "mkdir", mkdir)
+    assert run("filter in.zarr out.zarr --box 1")[0] == f"faltung: {full}"
+    has_ended = True
+    time.sleep(0.1)
+    assert set(late) == {False}
+    assert [*Path().iterdir()] == [Path("in.zarr")]
+
+
+def test_a_zarr_array_keeps_its_whole_name_in_a_folder(run, monkeypatch):
+    Path("out").mkdir()
+    for name in ("scan.v1", "scan.v2.zarr", "here"):
+        zarr.create_array(name, data=VOLUME[:2])
+    assert run("filter scan.v1 out --box 1")[0] == run("filter scan.v2.zarr out --box 1")[0] == 0
+    monkeypatch.chdir("here")
+    assert run("filter . ../out --box 1")[0] == 0
+    names = {path.name for path in Path("../out").iterdir()}
+    assert names == {"scan.v1.zarr", "scan.v2.zarr", "here.zarr"}
 
 
 def test_refusals_change_nothing(run, monkeypatch):

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any
@@ -62,7 +63,8 @@ def filter(
         _filter_folder(run, source, target)
     else:
         if target.is_dir() and not volumes.is_zarr(target):
-            target /= source.with_suffix(".zarr").name if source.is_dir() else source.name
+            name = Path(os.path.abspath(source)).name
+            target /= name.removesuffix(".zarr") + ".zarr" if source.is_dir() else name
         print(f"{target}: {run(source, target, terminal.tracked)}")
 
 

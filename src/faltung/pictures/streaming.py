@@ -74,6 +74,8 @@ def run(work: Work, source: Path, target: Path, dims: int | None, progress: Prog
             list(zip(progress("Filtering", regions), pool.map(fill, regions, windows), strict=True))
         finally:
             pool.shutdown(cancel_futures=True)
+            if to_zarr:
+                volumes.await_zarr()
     return whole
 
 

@@ -1,5 +1,6 @@
 """Arrays on disk, in .npy files and Zarr stores, which are read and written a block at a time."""
 
+import asyncio
 import math
 import os
 import re
@@ -74,6 +75,17 @@ def create(path: Path, like: Volume, dtype: np.dtype[Any], as_zarr: bool) -> Vol
         zarr_format=metadata.zarr_format,
         dimension_names=None if is_old else metadata.dimension_names,
     )
+
+
+def await_zarr() -> None:
+    """After an error in one chunk, Zarr goes on writing the others in the background."""
+    from zarr.core.sync import sync
+
+    async def others() -> None:
+        while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    sync(others())
 
 
 def _open_zarr(path: Path) -> Volume:

@@ -28,10 +28,14 @@ def replacing(path: Path) -> Iterator[Path]:
     """
     path = path.resolve()  # A link stays a link.
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, "new")
+        draft, old = Path(folder, "new"), Path(folder, "old")
         yield draft
         if path.exists():
             shutil.copymode(path, draft)
-        if path.is_dir() and draft.is_dir():
-            path.rename(Path(folder, "old"))
-        draft.replace(path)
+        try:
+            if path.is_dir() and draft.is_dir():
+                path.rename(old)
+            draft.replace(path)
+        finally:  # A signal may come between the two.
+            if old.exists() and not path.exists():
+                old.rename(path)
