@@ -4,6 +4,7 @@ import ast
 import errno
 import itertools
 import json
+import os
 import shutil
 import signal
 import threading
@@ -163,6 +164,20 @@ def test_a_run_terminated_as_it_replaces_its_input_keeps_that(run, monkeypatch):
     np.testing.assert_array_equal(zarr.load("in.zarr"), VOLUME)
 
 
+def test_a_run_terminated_as_it_removes_the_old_array_removes_all_of_it(run, monkeypatch):
+    zarr.create_array("in.zarr", data=VOLUME, chunks=(7, 9, 13))
+    real_rmdir = os.rmdir
+
+    def rmdir(*arguments, **options):
+        monkeypatch.setattr(os, "rmdir", real_rmdir)
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(os, "rmdir", rmdir)
+    assert run("filter in.zarr in.zarr --box 3")[0] == 143
+    assert [*Path().iterdir()] == [Path("in.zarr")]
+    np.testing.assert_allclose(zarr.load("in.zarr"), scipy.ndimage.uniform_filter(VOLUME, 3))
+
+
 def test_no_chunk_is_still_being_written_after_one_fails(run, monkeypatch):
     zarr.create_array("in.zarr", data=VOLUME, chunks=(7, 6, 5))
     full, first = OSError(errno.ENOSPC, "No space left on device"), threading.Lock()
@@ -187,13 +202,13 @@ def test_no_chunk_is_still_being_written_after_one_fails(run, monkeypatch):
 
 def test_a_zarr_array_keeps_its_whole_name_in_a_folder(run, monkeypatch):
     Path("out").mkdir()
-    for name in ("scan.v1", "scan.v2.zarr", "here"):
+    for name in ("scan.v1", "scan.v2.ZARR", "here"):
         zarr.create_array(name, data=VOLUME[:2])
-    assert run("filter scan.v1 out --box 1")[0] == run("filter scan.v2.zarr out --box 1")[0] == 0
+    assert run("filter scan.v1 out --box 1")[0] == run("filter scan.v2.ZARR out --box 1")[0] == 0
     monkeypatch.chdir("here")
     assert run("filter . ../out --box 1")[0] == 0
     names = {path.name for path in Path("../out").iterdir()}
-    assert names == {"scan.v1.zarr", "scan.v2.zarr", "here.zarr"}
+    assert names == {"scan.v1.zarr", "scan.v2.ZARR", "here.zarr"}
 
 
 def test_refusals_change_nothing(run, monkeypatch):

@@ -63,8 +63,9 @@ def filter(
         _filter_folder(run, source, target)
     else:
         if target.is_dir() and not volumes.is_zarr(target):
-            name = Path(os.path.abspath(source)).name
-            target /= name.removesuffix(".zarr") + ".zarr" if source.is_dir() else name
+            target /= Path(os.path.abspath(source)).name
+            if source.is_dir() and target.suffix.lower() != ".zarr":
+                target = target.with_name(f"{target.name}.zarr")
         print(f"{target}: {run(source, target, terminal.tracked)}")
 
 

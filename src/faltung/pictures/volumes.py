@@ -78,7 +78,7 @@ def create(path: Path, like: Volume, dtype: np.dtype[Any], as_zarr: bool) -> Vol
 
 
 def await_zarr() -> None:
-    """After an error in one chunk, Zarr goes on writing the others in the background."""
+    """After an error in one chunk, Zarr goes on writing the others. For one caller at a time."""
     from zarr.core.sync import sync
 
     async def others() -> None:

@@ -27,7 +27,10 @@ def replacing(path: Path) -> Iterator[Path]:
     Readers never see a part of it, and a failure leaves the old one.
     """
     path = path.resolve()  # A link stays a link.
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+    with contextlib.ExitStack() as stack:
+        folder = tempfile.mkdtemp(dir=path.parent)
+        for _ in range(2):  # A signal may cut short the removal of a large, old folder.
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
         draft, old = Path(folder, "new"), Path(folder, "old")
         yield draft
         if path.exists():
