@@ -6,15 +6,18 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.compiler import is_dynamo_compiling
 
 from faltung.binary.gpu import packing
 from faltung.errors import ArgumentError
 from faltung.runtime import cuda
 from faltung.runtime.derived import DerivedWeights
 from faltung.runtime.sizes import ceil_div
-from faltung.runtime.watchers import are_plain, is_distributed
+from faltung.runtime.watchers import are_plain, is_distributed, is_traced
 
 WORD_BITS = 32
+UNTRACEABLE = "bits cannot be traced, exported or transformed; the layers of binary.nn can"
 
 
 class BitTensor:
@@ -72,6 +75,10 @@ def pack(x: Tensor) -> BitTensor:
     >>> pack(torch.tensor([[0.5, -2.0, 0.0]])).unpack()
     tensor([[ 1., -1.,  1.]])
     """
+    if is_dynamo_compiling():
+        return _pack_between_graphs(x)
+    if is_traced():
+        raise ArgumentError(UNTRACEABLE)
     if not isinstance(x, Tensor):
         raise ArgumentError(f"x must be a torch.Tensor, not {type(x).__name__}")
     if x.dim() < 2 or x.layout != torch.strided:
@@ -83,6 +90,9 @@ def pack(x: Tensor) -> BitTensor:
     if cuda.serves(x.device) and x.dtype in packing.DTYPES and are_plain(x) and x.numel():
         return BitTensor(packing.words_of(x), x.shape)
     return from_truths(x >= 0)
+
+
+_pack_between_graphs = _disable_dynamo(pack)
 
 
 def from_truths(truths: Tensor) -> BitTensor:

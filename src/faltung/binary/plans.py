@@ -4,14 +4,17 @@ import functools
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
+from torch.compiler import is_dynamo_compiling
 
 from faltung.binary import arguments, reference
-from faltung.binary.bits import BitTensor
+from faltung.binary.bits import UNTRACEABLE, BitTensor
 from faltung.binary.gpu import launch as gpu_launch
 from faltung.binary.problem import Channels, Problem, Result, Run
+from faltung.errors import ArgumentError
 from faltung.runtime import cuda
 from faltung.runtime.kept import Kept
-from faltung.runtime.watchers import ORDINARY_TYPES
+from faltung.runtime.watchers import ORDINARY_TYPES, is_traced
 
 _MOST_PLANS = 1024
 _plans = Kept[Run](_MOST_PLANS)
@@ -27,6 +30,10 @@ def call(
     residual: Any,
 ) -> Result:
     """`options` are the stride, padding, dilation, pad value and pool, or None if it is linear."""
+    if is_dynamo_compiling():
+        return _call_between_graphs(options, keep_value, dtype, input, weight, channels, residual)
+    if is_traced():
+        raise ArgumentError(UNTRACEABLE)
     threads, key = torch.get_num_threads(), object()
     try:
         operands = map(_signature, (input, weight, residual, *channels))
@@ -42,6 +49,9 @@ def call(
     if key is not None and all(a is b for a, b in zip(tensors, given, strict=True)):
         _plans.keep(key, run)
     return run(input, weight, tensors, residual)
+
+
+_call_between_graphs = _disable_dynamo(call)
 
 
 def _signature(operand: Any) -> object:

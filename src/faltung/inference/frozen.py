@@ -15,7 +15,7 @@ from faltung.inference.graphs import Graphs, capturing
 from faltung.inference.inputs import Inputs
 from faltung.inference.replay import replay_of
 from faltung.runtime.kept import Kept
-from faltung.runtime.watchers import is_transformed, is_watched
+from faltung.runtime.watchers import is_traced
 
 _MOST_SHAPES = 1024
 _MOST_REPLAYS = 8  # Each holds the memory of a whole call.
@@ -65,7 +65,7 @@ class Frozen(nn.Module):
 
     @_disable_dynamo
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if is_transformed() or (is_watched() and torch.compiler.is_exporting()):
+        if is_traced():
             _refuse("traced, exported or transformed", "use the original for that")
         return self._run(Inputs.of(args, kwargs))
 

@@ -23,13 +23,15 @@ def allocator(
 ) -> Allocator:
     """A function that returns a new, uninitialised tensor. `strides` must leave no gaps."""
     allocate = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
-    guards: Any = torch._C._dynamo.guards  # What torch's compiler calls saves a tenth of a call.
-    if device.type == "cuda":  # That one knows only the current GPU.
+    # The allocators of torch's compiler go past the dispatcher, which saves a tenth of a call.
+    guards: Any = torch._C._dynamo.guards
+    if device.type == "cuda":  # Its allocator knows only the current GPU.
         quickly, current, index = guards._empty_strided_cuda, torch._C._cuda_getDevice, device.index
         return lambda: quickly(shape, strides, dtype) if current() == index else allocate()
     if device.type != "cpu":
         return allocate
-    allocate = functools.partial(guards._empty_strided_cpu, tuple(shape), tuple(strides), dtype)
+    layout = (tuple(map(int, sizes)) for sizes in (shape, strides))
+    allocate = functools.partial(guards._empty_strided_cpu, *layout, dtype)
     if math.prod(shape) * dtype.itemsize >= _LARGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
         return lambda: _in_huge_pages(allocate())
     return allocate

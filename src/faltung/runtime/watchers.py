@@ -46,6 +46,15 @@ def is_transformed() -> bool:
     )
 
 
+def is_traced() -> bool:
+    """Whether a kernel that is no operator would be missed, or be given tensors without data."""
+    if _len_torch_dispatch_stack():
+        keys = torch._C._TorchDispatchModeKey
+        if torch._C._get_dispatch_mode(keys.PROXY) or torch._C._get_dispatch_mode(keys.FAKE):
+            return True
+    return is_transformed()
+
+
 def needs_gradient(
     first: Tensor, second: Tensor, bias: Tensor | None, residual: Tensor | None
 ) -> bool:

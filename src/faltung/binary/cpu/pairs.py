@@ -9,7 +9,8 @@ a ^ b, whatever the filter is:
 The first term belongs to the window and the second to the filter, so only the carries are counted
 for each product. On AVX-512 two words then take four instructions instead of six.
 
-Word i is paired with word i + `form.pairs`. Of n signs, if p differ, the products sum to n - 2p:
+Word i is paired with word i + `form.pairs`, and an odd one with zeros. The carries need only a ^ w,
+a ^ b and v ^ w. If p of n signs differ, the products sum to n - 2p, so with |x| over all pairs:
 
     window   each a   each a ^ b   2 |a ^ b|
     filter   each w   each v ^ w   n + 2 |v ^ w|

@@ -47,11 +47,11 @@ def multiply(form: Form, windows: Pointer, filters: Pointer, sums: Pointer) -> N
     factors, last = _Factors(form, windows, filters), form.pitch - 1
     count = _by_adders if form.product == Product.ADDERS else _by_popcounts
     most = _MOST_PAIRS.get(form.product, form.pairs)
-    odd_part = form.pairs % most or most
-    for (pixel, vector), carries in count(factors, 0, odd_part).items():
+    first_part = form.pairs % most or most
+    for (pixel, vector), carries in count(factors, 0, first_part).items():
         start = factors.of_vector(vector, last) - factors.of_pixel(pixel, last)
         (start - carries * 4).store(places[pixel, vector])
-    for part in loop(odd_part, form.pairs, most):
+    for part in loop(first_part, form.pairs, most):
         for spot, carries in count(factors, part, most).items():
             (Lanes.load(places[spot], lanes) - carries * 4).store(places[spot])
 
