@@ -19,7 +19,7 @@ RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parent.parent / "docs"
 CHARTED_LAYERS = 10
 GPU = "h200"
-# Each file is one whole run of `faltung bench`.
+# Each file is from one run of `faltung bench`.
 DEVICES = {GPU: "a GPU", "epyc-avx512": "a CPU with AVX-512", "epyc-avx2": "a CPU with AVX2"}
 FAMILIES = {
     "depthwise": "Depthwise layers",
@@ -38,9 +38,9 @@ SECTIONS = (
         (f"{subject} on {device}", name, family)
         for family, subject in FAMILIES.items()
         for name, device in DEVICES.items()
-        if name == GPU or family != "dense"
+        if (name == GPU or family != "dense") and (name, family) != ("epyc-avx2", "binary")
     ),
-    ("Binary layers and networks with AVX-512 but no vector popcount", "binary-xeon", "binary"),
+    ("Binary layers and networks on a CPU held to AVX2", "binary-avx2", "binary"),
     ("A volume from disk to disk", "stream-cpu", "stream"),
 )
 SWEEPS = {f"sweep-{taps}-h200": taps for taps in (3, 7, 15)}
@@ -52,7 +52,8 @@ A speed-up below 1 is a loss, and "none" means that torch's kernel ran. float32 
 on both sides. TF32 is what PyTorch runs for float32 by default.
 
 The figures of the H200 and of each of the two EPYCs are from one run of `faltung bench`. The one
-with AVX-512 has a vector popcount. The Xeon's, the streaming and the sweeps have runs of their own.
+with AVX-512 has a vector popcount. Its binary layers held to AVX2, the streaming and the sweeps
+have runs of their own. The CPUs are shared, and speed-ups there vary by a fifth or more.
 """
 
 
