@@ -1,10 +1,12 @@
 """Many threads, many processes, many shapes, and a machine that lacks something."""
 
+import ast
 import itertools
 import multiprocessing
 import os
 import resource
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -131,6 +133,23 @@ def test_the_caches_of_gpu_kernels_are_filled_at_once_and_mended(compile_for_a_g
         os.truncate(entry, 100)
     assert compile_for_a_gpu() == code
     assert len([*filter(Path.is_file, cache.rglob("*"))]) == 1
+
+
+@pytest.mark.parametrize("compile_for_a_gpu", ["Triton"], indirect=True)
+def test_threads_parse_triton_kernels_in_turn(compile_for_a_gpu, monkeypatch):
+    real_parse, parsing, counts = ast.parse, [], []
+
+    def parse(*arguments, **options):
+        parsing.append(None)
+        time.sleep(0.02)
+        counts.append(len(parsing))
+        parsing.pop()
+        return real_parse(*arguments, **options)
+
+    monkeypatch.setattr(ast, "parse", parse)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: compile_for_a_gpu(), range(4)))
+    assert max(counts) == 1
 
 
 @pytest.mark.parametrize("compile_for_a_gpu", ["Triton"], indirect=True)

@@ -8,6 +8,7 @@ tuples, and each number says for itself what the compiler may know of it.
 import array
 import functools
 import shutil
+import threading
 import uuid
 from collections.abc import Iterator
 from importlib import metadata
@@ -21,6 +22,7 @@ from faltung.runtime.layout import WIDEST_ACCESS
 
 _TYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 _SCRATCH_POINTERS = 2  # which Triton appends to every kernel's arguments, and ours do not use
+_parsing = threading.Lock()  # On Python 3.11, `ast.parse` can fail if two threads are in it.
 
 
 class Fixed(int):
@@ -102,6 +104,8 @@ def program(kernel: Any, pointers: Any, job: Any, warps: int, stages: int) -> Pr
             return getattr(value, "_make", tuple)(map(types, value))
         return "constexpr" if is_constant(value) else "i64" if job.is_wide else "i32"
 
+    with _parsing:
+        hash(kernel)  # The first hash parses its source.
     leaves = list(_leaves(job, (1,)))
     constants = [(path, _plain(leaf)) for path, leaf in leaves if is_constant(leaf)]
     divisors: list[tuple[tuple[int, ...], int]]
@@ -136,7 +140,12 @@ def _compile(program: Program, architecture: str) -> bytes:
     import triton
     from triton.backends.compiler import GPUTarget
 
-    source = triton.compiler.ASTSource(
+    class Source(triton.compiler.ASTSource):  # type: ignore[misc]
+        def make_ir(self, *arguments: Any) -> Any:
+            with _parsing:  # The later, slow stages still run side by side.
+                return super().make_ir(*arguments)
+
+    source = Source(
         program.kernel,
         dict(zip(program.kernel.arg_names, program.signature, strict=True)),
         dict(program.constants),
