@@ -27,18 +27,23 @@ def replacing(path: Path) -> Iterator[Path]:
     Readers never see a part of it, and a failure leaves the old one.
     """
     path = path.resolve()  # A link stays a link.
-    with contextlib.ExitStack() as stack:
-        folder = tempfile.mkdtemp(dir=path.parent)
-        for _ in range(2):  # A signal may cut short the removal of a large, old folder.
-            stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        draft, old = Path(folder, "new"), Path(folder, "old")
-        yield draft
-        if path.exists():
-            shutil.copymode(path, draft)
-        try:
-            if path.is_dir() and draft.is_dir():
-                path.rename(old)
-            draft.replace(path)
-        finally:  # A signal may come between the two.
-            if old.exists() and not path.exists():
-                old.rename(path)
+    temporary = tempfile.TemporaryDirectory(dir=path.parent)
+    try:
+        with temporary as folder:
+            draft = Path(folder, "new")
+            yield draft
+            _replace(path, draft, Path(folder, "old"))
+    finally:  # A signal may have cut short the removal of a large, old folder.
+        temporary.cleanup()
+
+
+def _replace(path: Path, draft: Path, old: Path) -> None:
+    if path.exists():
+        shutil.copymode(path, draft)
+    try:
+        if path.is_dir() and draft.is_dir():
+            path.rename(old)
+        draft.replace(path)
+    finally:  # A signal may come between the two.
+        if old.exists() and not path.exists():
+            old.rename(path)
