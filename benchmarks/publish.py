@@ -38,7 +38,6 @@ SECTIONS = (
         (f"{subject} on {device}", name, family)
         for family, subject in FAMILIES.items()
         for name, device in DEVICES.items()
-        if (name == GPU or family != "dense") and (name, family) != ("epyc-avx2", "binary")
     ),
     ("Binary layers and networks on a CPU held to AVX2", "binary-avx2", "binary"),
     ("A volume from disk to disk", "stream-cpu", "stream"),
@@ -53,7 +52,7 @@ on both sides. TF32 is what PyTorch runs for float32 by default.
 
 The figures of the H200 and of each of the two EPYCs are from one run of `faltung bench`. The one
 with AVX-512 has a vector popcount. Its binary layers held to AVX2, the streaming and the sweeps
-have runs of their own. The CPUs are shared, and speed-ups there vary by a fifth or more.
+have runs of their own. The CPUs are shared, and speed-ups there vary from run to run.
 """
 
 
@@ -161,6 +160,8 @@ def tile_sweep_section() -> Iterator[str]:
 
 def section(title: str, name: str, family: str) -> Iterator[str]:
     machine, rows = load(name, family)
+    if not rows:
+        return
     yield f"## {title}\n"
     command = "python benchmarks/streaming.py" if family == "stream" else f"faltung bench {family}"
     yield f"`{command}`: {', '.join(f'{k} {v}' for k, v in machine.items())}.\n"
