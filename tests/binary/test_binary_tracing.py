@@ -34,6 +34,7 @@ def test_tracing_is_refused(trace):
             trace(function, x)
 
 
+@pytest.mark.filterwarnings("error:Dynamo")  # It warns if it gets into the host side.
 @pytest.mark.parametrize("packs", [False, True])
 def test_a_compiled_function_runs_the_kernel_between_its_graphs(packs):
     weight = binary.pack(torch.randn(16, 40, 3, 3))

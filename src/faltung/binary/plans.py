@@ -30,7 +30,7 @@ def call(
     residual: Any,
 ) -> Result:
     """`options` are the stride, padding, dilation, pad value and pool, or None if it is linear."""
-    if is_dynamo_compiling():
+    if is_dynamo_compiling():  # Not in a decorator, whose frame Dynamo skips if it has only bits.
         return _call_between_graphs(options, keep_value, dtype, input, weight, channels, residual)
     if is_traced():
         raise ArgumentError(UNTRACEABLE)

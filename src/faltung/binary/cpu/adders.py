@@ -34,7 +34,7 @@ class Counters:
         inputs = [self._carries(digits - 1, part) for part in (vectors[:half], vectors[half:])]
         inputs.append(Lanes(digit.value.llvm))
         digit.set_in_order(Lanes.logic(lambda a, b, c: a ^ b ^ c, *inputs))
-        return Lanes.logic(lambda a, b, c: a & b | c & (a ^ b), *inputs)
+        return Lanes.logic(lambda a, b, c: (a & b) ^ (c & (a ^ b)), *inputs)
 
     def total(self) -> Lanes:
         in_bytes = Lanes.of(0, current().lanes)

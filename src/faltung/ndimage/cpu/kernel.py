@@ -100,6 +100,7 @@ def _filter_rows(
 
     target = block.target + (block.plane + plane) * grid.planes.target_stride
     target += (block.row + row) * grid.rows.target_stride + block.col
+    # The source rows that the next row of tiles will copy are prefetched during this one.
     newest = block.plane + plane + grid.planes.taps - 1 - grid.planes.anchor
     coming = block.source + newest * grid.planes.source_stride + block.col
     coming += (block.row + row + tile.rows + reach - grid.rows.anchor) * grid.rows.source_stride
@@ -147,6 +148,7 @@ def _fill(job: Job, form: Form, scratch: Scratch, block: Block, plane: Int, line
 
 
 def _sum_tile(job: Job, form: Form, scratch: Scratch, plane: Int, corner: Int) -> Sums:
+    """A long sum goes in parts, each added to its total in scratch, so that it stays accurate."""
     grid, patch = job.grid, form.tile.patch
     sums = _zeros(form.tile.rows, form.tile.vectors)
     taps = Pointer.at(job.addresses.taps)
