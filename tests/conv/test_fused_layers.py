@@ -221,6 +221,15 @@ def test_a_prologue_of_two_narrow_inputs_and_statistics_for_each_pixel(case):
     torch.testing.assert_close(results, (y, mean, 4 * variance), rtol=1e-4, atol=1e-4)
 
 
+def test_two_inputs_side_by_side(case):
+    algorithm, layer, random = case
+    x, skip, w = random(2, 1, 6, 7), random(2, 3, 6, 7), random(*layer.geometry.weight_shape)
+    prologue = Prologue(scale=random(4, 1, 1), beside=skip)
+    joined = torch.cat([x, skip], 1) * prologue.scale
+    expected = reference.compute(Pass.FPROP, layer.geometry, joined, w)
+    assert_close(run(algorithm, Pass.FPROP, layer, x, w, prologue), expected, algorithm=algorithm)
+
+
 def test_each_operand_has_its_own_type(case):
     algorithm, layer, random = case
     x, w = random(2, 4, 6, 7).bfloat16(), random(*layer.geometry.weight_shape)

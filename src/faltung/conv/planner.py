@@ -39,7 +39,7 @@ def divide(algorithm: Algorithm, problem: Problem, machine: Machine) -> Division
     before = None
     if "prologue" not in fusible and (problem.prologue != Prologue() or source.dtype != dtype):
         before, problem = problem.prologue, problem._replace(prologue=Prologue())
-        source = source._replace(dtype=dtype).dense(source.is_channels_last)
+        source = source._replace(dtype=dtype).dense(source.is_channels_last, problem.source_shape)
     after = rest if rest.parts or result != problem.result else None
     inner = problem._replace(epilogue=fused).with_layouts(source, result)
     return Division(inner, before, after, folds_border)

@@ -170,6 +170,11 @@ class Problem(NamedTuple):
         return self.output if self.pass_ == Pass.DGRAD else self.input
 
     @property
+    def source_shape(self) -> Shape:
+        """With the channels that the prologue has beside it."""
+        return self.geometry.result_shape(Pass.FPROP if self.pass_ == Pass.DGRAD else Pass.DGRAD)
+
+    @property
     def result(self) -> Operand:
         return getattr(self, ROLES[self.pass_][2])
 

@@ -25,7 +25,8 @@ class Prologue(NamedTuple):
 
     A batch, instance or group norm is a mean, a scale and a shift for each sample and channel. Its
     gradient also reads an `other` feature map. A norm over channels has a `pixel_scale`, and
-    squeeze-and-excite a `gate`.
+    squeeze-and-excite a `gate`. With a feature map `beside` it, x is the two side by side along
+    channels, as after a U-Net's skip connection.
     """
 
     mean: Any = None
@@ -37,15 +38,19 @@ class Prologue(NamedTuple):
     shift: Any = None
     activation: Activation = IDENTITY
     gate: Any = None
+    beside: Any = None
 
     def apply(self, x: Tensor) -> Tensor:
         return _times(self.activation.apply(self.before_activation(x)), self.gate)
 
     def before_activation(self, x: Tensor) -> Tensor:
-        x = _times(_centred(x, self.mean), self.scale, self.pixel_scale)
+        x = _times(self.centred(x), self.scale, self.pixel_scale)
         if self.other is not None:
             x = x + _times(_centred(self.other, self.other_mean), self.other_scale)
         return x if self.shift is None else x + self.shift
+
+    def centred(self, x: Tensor) -> Tensor:
+        return _centred(x if self.beside is None else torch.cat([x, self.beside], 1), self.mean)
 
 
 class Slope(NamedTuple):
@@ -125,7 +130,7 @@ class Epilogue(NamedTuple):
             return [mean, (values - mean).square().sum(axes, keepdim=True)]
         x, prologue = self.slope
         values = _times(values, prologue.scale) if statistics is Statistics.PIXELS else values
-        terms = (values, values * _centred(_widened(x), prologue.mean))
+        terms = (values, values * prologue.centred(_widened(x)))
         return [term.sum(axes, keepdim=True) for term in terms]
 
 
