@@ -19,13 +19,13 @@ LEVELS = (
     {"pictures", "profiling", "shapes"},
     {"compat", "distributed", "graph", "nn", "rbm", "signal"},
     {"binary", "ndimage"},
-    {"conv"},
+    {"conv", "norm"},
     {"fusion", "options", "pooling", "spectral"},
     {"runtime"},
     {"errors"},
 )
 LEVEL_OF = {part: level for level, parts in enumerate(LEVELS) for part in parts}
-FAMILIES = {"binary", "conv", "ndimage"}
+FAMILIES = {"binary", "conv", "ndimage", "norm"}
 OUTSIDERS = FAMILIES | LEVELS[4] | LEVELS[5]
 
 

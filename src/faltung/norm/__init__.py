@@ -1,0 +1,6 @@
+"""Batch, instance and group norm, with a residual and an activation."""
+
+from faltung.norm.problem import Kind, Norm
+from faltung.norm.stages import coefficients, fused, moments, normalize, running_coefficients
+
+__all__ = ["Kind", "Norm", "coefficients", "fused", "moments", "normalize", "running_coefficients"]

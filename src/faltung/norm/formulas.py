@@ -1,0 +1,67 @@
+"""The steps of a norm in torch's operators, which define what the kernels compute."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from faltung.fusion.stages import Prologue
+from faltung.norm.problem import Kind, Norm, Table
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    values = widened(x)
+    mean = _over_positions(values) / math.prod(x.shape[2:])
+    return mean, _over_positions((values - mean).square())
+
+
+def _over_positions(x: Tensor) -> Tensor:
+    return x.sum(tuple(range(2, x.dim())), keepdim=True) if x.dim() > 2 else x
+
+
+def set_mean(norm: Norm, values: Tensor) -> Tensor:
+    """From a value for each sample and channel, the mean of its set for each entry of the table."""
+    if norm.kind == Kind.GROUP:
+        grouped = values.unflatten(1, (norm.groups, -1))
+        return grouped.mean(2, keepdim=True).expand_as(grouped).flatten(1, 2)
+    return values.mean(0, keepdim=True) if norm.kind == Kind.BATCH else values
+
+
+def statistics(norm: Norm, mean: Tensor, squares: Tensor, positions: int) -> tuple[Tensor, Tensor]:
+    """The mean and the variance of each set, from moments."""
+    centre = set_mean(norm, mean)
+    return centre, set_mean(norm, squares / positions + (mean - centre).square())
+
+
+def table(
+    norm: Norm, mean: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None
+) -> Table:
+    scale, shift = torch.rsqrt(variance + norm.eps), torch.zeros_like(mean)
+    if weight is not None:
+        scale = scale * along_channels(weight, mean.dim())
+    if bias is not None:
+        shift = shift + along_channels(bias, mean.dim())
+    return Table(mean, scale, shift, variance)
+
+
+def along_channels(values: Tensor, dims: int) -> Tensor:
+    return widened(values).reshape(1, -1, *[1] * (dims - 2))
+
+
+def update_running(
+    norm: Norm, count: int, mean: Tensor, variance: Tensor, *running: Tensor | None
+) -> None:
+    """`count` is the size of a set. An instance norm tracks the average over its samples."""
+    for tracked, latest in zip(running, (mean, variance * count / (count - 1)), strict=True):
+        if tracked is not None:
+            average = latest.detach().mean(0).flatten()
+            tracked.copy_(widened(tracked) * (1 - norm.momentum) + average * norm.momentum)
+
+
+def before_activation(x: Tensor, table: Table, residual: Tensor | None) -> Tensor:
+    z = Prologue(table.mean, table.scale, shift=table.shift).before_activation(widened(x))
+    return z if residual is None else z + residual
