@@ -69,10 +69,10 @@ def test_bench_of_ones_own_shape(run, device, tmp_path, depthwise_at_any_size):
 
 
 def test_bench_filters_cases(run, device):
-    code, output = run(f"bench --device {device} --quick --case *-dw7-14 --case mednext-stage")
+    code, output = run(f"bench --device {device} --quick --case *-dw7-14 --case binary-first")
     assert code == 0
     titles = [line.split(":")[0] for line in output.splitlines() if ": " in line]
-    assert titles == ["convnext-dw7-14", "mednext-stage"]
+    assert titles == ["convnext-dw7-14", "binary-first"]
 
 
 def test_a_wrong_result_has_no_time(run, monkeypatch, tmp_path):
@@ -171,6 +171,8 @@ def test_torch_is_credited_with_no_speed_up(run, monkeypatch):
         ("bench --shape 2x4x8x8 --filter 1000000", "needs about"),
         ("bench --filter 3", "needs --shape"),
         ("bench models --shape 2x4x8", "does not go with models"),
+        ("bench nets --jobs 2", "--jobs and --time-limit go with models"),
+        ("bench models --case train:* --route freeze", "freeze needs a task of inference"),
         ("bench binary --device cpu --shape 2x4x8", "binary takes a --shape such as"),
         ("bench nets --shape 2x4x8", "does not go with nets"),
         ("bench winograd --device cpu --shape 2x4x8x8 --filter 5", "needs a 3x3 filter"),

@@ -63,7 +63,8 @@ def dtype_name(dtype: torch.dtype, allows_tf32: bool = False) -> str:
     return "TF32" if allows_tf32 else str(dtype).removeprefix("torch.")
 
 
-def save(path: Path, machine: dict[str, Any], settings: Settings, rows: Iterable[Row]) -> None:
+def save(path: Path, machine: dict[str, Any], settings: Settings, rows: Iterable[Any]) -> None:
+    """`rows` are dataclasses."""
     head = json.dumps({"format": FORMAT, "quick": settings.quick, "machine": machine})
     lines = ",\n".join(json.dumps(dataclasses.asdict(row)) for row in rows)
     # A row to a line keeps the difference between two runs readable.

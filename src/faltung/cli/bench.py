@@ -1,12 +1,13 @@
 """`faltung bench`"""
 
 import dataclasses
+import enum
 import fnmatch
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, get_args
+from typing import Annotated, Literal, NamedTuple, TypeVar
 
 import torch
 import typer
@@ -23,7 +24,6 @@ from faltung.bench import (
     layers,
     local,
     machine,
-    models,
     nets,
     rbm,
     results,
@@ -31,8 +31,9 @@ from faltung.bench import (
     winograd,
 )
 from faltung.bench.layer import Layer
+from faltung.bench.models import tasks as model_tasks
 from faltung.bench.results import Row, Settings, Task
-from faltung.cli import terminal
+from faltung.cli import bench_models, terminal
 from faltung.cli.terminal import DeviceOption, Dtype, duration, parse_shape
 from faltung.errors import ArgumentError
 from faltung.ndimage.problem import MOST_HOST_TAPS
@@ -65,13 +66,17 @@ _TASKS: dict[Family, Callable[[Settings], list[Task]]] = {
     "dense": dense.tasks,
     "local": local.tasks,
     "winograd": winograd.tasks,
-    "models": models.tasks,
     "nets": nets.tasks,
     "filter": filters.tasks,
     "binary": binary.tasks,
     "rbm": rbm.tasks,
 }
 _OWN = "A layer, or with filter an image, of your own"
+_MODELS = "With models"
+Named = TypeVar("Named", Task, model_tasks.Task)
+# Typer takes a list of choices only as an enumeration.
+_Route = enum.StrEnum("_Route", {name: name for name in model_tasks.ROUTES})  # type: ignore[misc]
+_Layout = enum.StrEnum("_Layout", ["first", "last"])
 
 
 def _own_number(help: str) -> object:
@@ -79,7 +84,7 @@ def _own_number(help: str) -> object:
 
 
 def bench(
-    family: Annotated[Family | None, Argument(help="All of them, if left out.")] = None,
+    family: Annotated[Family | None, Argument(help="If left out, all but models.")] = None,
     case: Annotated[
         list[str] | None, Option(help="Only cases with this name, or a pattern such as 'med*'.")
     ] = None,
@@ -108,6 +113,20 @@ def bench(
             rich_help_panel=_OWN,
         ),
     ] = None,
+    route: Annotated[
+        list[_Route] | None, Option(help="Only these routes.", rich_help_panel=_MODELS)
+    ] = None,
+    layout: Annotated[
+        list[_Layout] | None,
+        Option(help="Only with channels first, or last.", rich_help_panel=_MODELS),
+    ] = None,
+    jobs: Annotated[
+        int | None,
+        Option(min=1, help="Processes at once; one a core if left out.", rich_help_panel=_MODELS),
+    ] = None,
+    time_limit: Annotated[
+        int | None, Option(min=1, help="Seconds for the whole run.", rich_help_panel=_MODELS)
+    ] = None,
 ) -> None:
     """Time faltung beside PyTorch, CuPy, OpenCV or SciPy, after checking each result."""
     settings = Settings(terminal.resolve(device), quick)
@@ -117,6 +136,11 @@ def bench(
         raise ArgumentError("--own-kernels goes with dense: faltung bench dense --own-kernels")
     algorithm = "implicit_gemm" if own_kernels else "auto"
     own = _Own(filter, stride, dilation, multiplier, outputs, groups, dtype)
+    if family == "models" and not (shape or is_sweep or any(own)):
+        chosen = _matching(model_tasks.TASKS, case or model_tasks.USUAL)
+        return _bench_models(chosen, route, layout, jobs, time_limit, settings, json)
+    if family != "models" and (route or layout or jobs or time_limit):
+        raise ArgumentError("--route, --layout, --jobs and --time-limit go with models")
     if family == "filter" and (shape or is_sweep):
         if any(own._replace(filter=None)):
             raise ArgumentError("an image of your own takes --shape and --filter, and no more")
@@ -136,12 +160,11 @@ def bench(
     elif family == "dense":
         tasks = dense.tasks(settings, algorithm)
     else:
-        names = [family] if family else get_args(Family)
+        names = [family] if family else list(_TASKS)
         tasks = [task._replace(family=name) for name in names for task in _TASKS[name](settings)]
     tasks = _matching(tasks, case or ["*"])
 
-    described = {"device": machine.device_name(settings.device), **machine.versions()}
-    print(", ".join(f"{name} {value}" for name, value in described.items()), end="\n\n")
+    described = _introduce(settings)
     rows: list[Row] = []
     for measured in _measure(tasks, family or "depthwise"):
         _show(measured)
@@ -150,6 +173,36 @@ def bench(
             results.save(json, described, settings, rows)
     if any(row.time is None for row in rows):
         print("Some results were wrong, and have no time.")
+        raise typer.Exit(1)
+
+
+def _introduce(settings: Settings) -> dict[str, str]:
+    described = {"device": machine.device_name(settings.device), **machine.versions()}
+    print(", ".join(f"{name} {value}" for name, value in described.items()), end="\n\n")
+    return described
+
+
+def _bench_models(
+    tasks: list[model_tasks.Task],
+    routes: list[_Route] | None,
+    layouts: list[_Layout] | None,
+    most_at_once: int | None,
+    seconds: int | None,
+    settings: Settings,
+    json: Path | None,
+) -> None:
+    names = [*map(str, routes or model_tasks.ROUTES)]
+    if not (jobs := model_tasks.jobs(tasks, names, [*map(str, layouts or ())])):
+        raise ArgumentError("--route freeze needs a task of inference, such as --case 'infer:*'")
+    described = _introduce(settings)
+
+    def record(rows: Sequence[object]) -> None:
+        if json is not None:
+            results.save(json, described, settings, rows)
+
+    most_at_once = most_at_once or torch.get_num_threads()
+    if not bench_models.measure(jobs, settings, most_at_once, seconds or math.inf, record):
+        print("Some jobs failed. With --json, their rows keep the tracebacks.")
         raise typer.Exit(1)
 
 
@@ -203,7 +256,7 @@ def _check_room(shape: str, needed: int, settings: Settings) -> None:
         )
 
 
-def _matching(tasks: list[Task], patterns: list[str]) -> list[Task]:
+def _matching(tasks: Sequence[Named], patterns: Sequence[str]) -> list[Named]:
     names = [task.name for task in tasks]
     for pattern in patterns:
         if not fnmatch.filter(names, pattern):
