@@ -18,7 +18,7 @@ from faltung.conv.functional import (
 )
 from faltung.conv.local import local_conv1d, local_conv2d, local_conv3d
 from faltung.errors import ArgumentError
-from faltung.graph import Frozen, freeze
+from faltung.graph import Frozen, compile, freeze
 from faltung.nn.convert import convert, revert
 from faltung.nn.enable import disable, enable
 from faltung.profiling import LayerProfile, Profile, explain, profile
@@ -37,6 +37,7 @@ __all__ = [
     "Profile",
     "binary",
     "compat",
+    "compile",
     "conv1d",
     "conv1d_weight",
     "conv2d",

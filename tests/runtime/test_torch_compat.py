@@ -51,6 +51,33 @@ def test_saved_tensors_hooks():
     assert compat.saved_tensors_hooks() is None
 
 
+def test_whole_operators():
+    class Watcher(compat.TorchDispatchMode):
+        def __torch_dispatch__(self, op, _, args=(), kwargs=None):
+            seen.append(op.__name__)
+            with as_usual():
+                return op(*args, **(kwargs or {}))
+
+    seen, x = [], torch.ones(1, 1, 2, requires_grad=True)
+    autocast = torch.autocast("cpu", cache_enabled=False)
+    with autocast, compat.symbolic_kernels(), compat.whole_operators() as as_usual, Watcher():
+        assert F.conv1d(x, x).requires_grad
+    assert seen == ["to.dtype", "to.dtype", "conv1d.default"]
+
+
+def test_what_dynamos_graphs_call():
+    def function(x):
+        with torch.no_grad(), torch.autocast("cpu"):
+            return torch.ops.aten.neg(F.gelu(x))
+
+    graphs = []
+    torch.compile(function, backend=lambda m, _: graphs.append(m.graph) or m)(torch.ones(1))
+    targets = {node.target for node in graphs[0].nodes if node.op == "call_function"}
+    assert targets - {F.gelu, torch.ops.aten.neg} == set(compat.MODE_SWITCHES)
+    assert {F.gelu.__module__, torch.ops.aten.neg.__module__} <= set(compat.OPERATOR_MODULES)
+    assert compat.InductorBackend("reduce-overhead", None, None).config["triton.cudagraphs"]
+
+
 def test_is_fake():
     assert compat.is_fake(FakeTensorMode().from_tensor(torch.ones(1)))
     assert not compat.is_fake(torch.ones(1, device="meta"))

@@ -1,8 +1,8 @@
 """Floating-point convolution in 1, 2 and 3 dimensions. docs/architecture.md maps this folder."""
 
-from faltung.conv import aten_kernels, torch_format
+from faltung.conv import aten_kernels, fused, torch_format
 from faltung.conv.arguments import layer_geometry
-from faltung.conv.dispatch import call, left_to_torch, showing_local_layers
+from faltung.conv.dispatch import call, in_torch_operators, left_to_torch, showing_local_layers
 from faltung.conv.explain import Choice, Explanation, Route, explain_call, explain_request
 from faltung.conv.functional import (
     Padding,
@@ -46,6 +46,8 @@ __all__ = [
     "conv_transpose3d",
     "explain_call",
     "explain_request",
+    "fused",
+    "in_torch_operators",
     "layer_geometry",
     "left_to_torch",
     "local_conv1d",

@@ -138,7 +138,7 @@ def _run_decomposed(request: Request, *tensors: Any) -> Tensor:
         return call(request, *tensors)
     request = torch_format.decided(request, *tensors[:2])
     problem = request.problem(*map(Operand.of, tensors))
-    example = _with_example_sizes(problem)
+    example = operator.with_example_sizes(problem)
     if modes.is_recorded():  # Symbols must have no guards that the example alone suggests.
         example = example._replace(mode=Mode.COMPILED)
     if not modes.needs_gradient(*tensors):
@@ -180,10 +180,12 @@ operator.LIBRARY.impl("convolution", _decompose, "CompositeImplicitAutograd")
 operator.LIBRARY.impl("convolution_kernel", _kernel, "CompositeExplicitAutograd")
 
 
-def _with_example_sizes(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return getattr(value, "_make", tuple)(map(_with_example_sizes, value))
-    return torch_compat.size_hint(value) if isinstance(value, torch.SymInt) else value
+def in_torch_operators(*arguments: Any) -> Tensor | None:
+    """`faltung::convolution`, or None if that names an algorithm or torch has no layer like it."""
+    request = operator.unflatten(*arguments[4:])
+    if request.algorithm != "auto" or request.geometry.is_local or request.pass_ == Pass.WGRAD:
+        return None
+    return vendor.in_torch(request)(*arguments[:4])
 
 
 def _run_unfused(request: Request, *tensors: Any, run: Run = call) -> Tensor:

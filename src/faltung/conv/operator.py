@@ -13,7 +13,7 @@ from torch import Tensor
 
 from faltung.conv.problem import Geometry, Pass, Request
 from faltung.fusion.activations import Activation
-from faltung.runtime import flops
+from faltung.runtime import flops, torch_compat
 from faltung.runtime.borders import Border
 from faltung.runtime.layout import Operand
 
@@ -49,7 +49,8 @@ def unflatten(*options: Any) -> Request:
     return Request(Pass(pass_), geometry, algorithm, Activation.parse(activation), *others)
 
 
-def run_kernel(request: Request, *tensors: Tensor | None) -> Tensor:
+def to_text(value: tuple[Any, ...]) -> tuple[str, list[torch.SymInt]]:
+    """Nested tuples of constants as one string, and the symbolic sizes that are left out of it."""
     symbols: list[torch.SymInt] = []
 
     def constant(value: Any) -> Any:
@@ -58,11 +59,10 @@ def run_kernel(request: Request, *tensors: Tensor | None) -> Tensor:
             return ...
         return tuple(map(constant, value)) if isinstance(value, tuple) else value
 
-    text = repr(constant((*flatten(request), request.channels_last))).replace("Ellipsis", "...")
-    return torch.ops.faltung.convolution_kernel.default(*tensors, text, symbols)
+    return repr(constant(value)).replace("Ellipsis", "..."), symbols
 
 
-def parse(text: str, symbols: list[Any]) -> Request:
+def from_text(text: str, symbols: list[Any]) -> Any:
     remaining = iter(symbols)
 
     def filled(value: Any) -> Any:
@@ -70,7 +70,23 @@ def parse(text: str, symbols: list[Any]) -> Request:
             return next(remaining)
         return tuple(map(filled, value)) if isinstance(value, tuple) else value
 
-    return unflatten(*filled(ast.literal_eval(text)))
+    return filled(ast.literal_eval(text))
+
+
+def with_example_sizes(value: Any) -> Any:
+    """Nested tuples, with each symbolic size as it was in the traced call. This adds no guard."""
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(map(with_example_sizes, value))
+    return torch_compat.size_hint(value) if isinstance(value, torch.SymInt) else value
+
+
+def run_kernel(request: Request, *tensors: Tensor | None) -> Tensor:
+    text, symbols = to_text((*flatten(request), request.channels_last))
+    return torch.ops.faltung.convolution_kernel.default(*tensors, text, symbols)
+
+
+def parse(text: str, symbols: list[Any]) -> Request:
+    return unflatten(*from_text(text, symbols))
 
 
 def _fake(source: Tensor, other: Tensor, bias: Any, residual: Any, *options: Any) -> Tensor:

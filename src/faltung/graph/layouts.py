@@ -19,7 +19,7 @@ _VIEWS = {"view": "reshape", torch_compat.UNSAFE_VIEW: "reshape", "view_as": "re
 
 def free_from_strides(graph: Graph) -> None:
     """Nothing writes through a view any more, so a view may as well be a copy where it must."""
-    if any(map(_sees_strides, graph.nodes)):
+    if any(map(sees_strides, graph.nodes)):
         for node in list(graph.nodes):
             if _is_laid_out_by_others(node) and node.users:
                 users = list(node.users)
@@ -32,7 +32,7 @@ def free_from_strides(graph: Graph) -> None:
 
 def reshape_for_views(graph: Graph) -> None:
     for node in graph.nodes:
-        if nodes.operation(node) in _VIEWS and not _sees_strides(node):
+        if nodes.operation(node) in _VIEWS and not sees_strides(node):
             node.target = getattr(torch.ops.aten, _VIEWS[nodes.operation(node)]).default
 
 
@@ -80,7 +80,7 @@ def _is_laid_out_by_others(node: Node) -> bool:
     return source.op in ("placeholder", "call_module") and isinstance(nodes.traced(node), Tensor)
 
 
-def _sees_strides(node: Node) -> bool:
+def sees_strides(node: Node) -> bool:
     """Of other libraries' operators, and of those that hold graphs, nothing is known."""
     if nodes.schema(node) is None:
         return isinstance(node.target, torch_compat.HigherOrderOperator)

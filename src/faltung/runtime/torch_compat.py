@@ -140,12 +140,29 @@ _find_in_source("_dynamo/eval_frame.py", "_orig_mod")
 _find_in_source("distributed/tensor/_api.py", "_op_dispatcher")
 _find_in_source("distributed/tensor/_dispatch.py", "_custom_op_handlers")
 
+# Rewriting Dynamo's graphs.
+_below_autograd = _find("torch:_C._AutoDispatchBelowADInplaceOrView", _fail)
+_with_keys = _find("torch:_C._ForceDispatchKeyGuard", _fail)
+_included_keys = _find("torch:_C._dispatch_tls_local_include_set", _fail)
+_excluded_keys = _find("torch:_C._dispatch_tls_local_exclude_set", _fail)
+symbolic_kernels = _find("torch._dispatch.python:enable_python_dispatcher", _fail)
+InductorBackend = _find("torch:_TorchCompileInductorWrapper", _fail)
+OPERATOR_MODULES = (  # of the functions that are bindings of operators
+    *(f"torch._C._{name}" for name in ("nn", "linalg", "fft", "special")),
+    *(f"torch._ops.{name}" for name in ("aten", "faltung")),
+)
+MODE_SWITCHES = [  # the nodes by which such a graph changes autocast and grad mode
+    _find(f"torch:{name}")
+    for name in ("amp._enter_autocast", "amp._exit_autocast", "_C._set_grad_enabled")
+]
+
 # Operators that captured graphs hold. A torch that lacks one will not put it there.
 FUNCTIONAL_BATCH_NORM = "_native_batch_norm_legit_no_training"
 UNSAFE_VIEW = "_unsafe_view"
+TO_COPY = "_to_copy"
 ASSERT_METADATA = "_assert_tensor_metadata"
 PRIVATE_OPERATORS = (  # that a saved model may call
-    *(FUNCTIONAL_BATCH_NORM, UNSAFE_VIEW, "_to_copy", "_local_scalar_dense", "_weight_norm"),
+    *(FUNCTIONAL_BATCH_NORM, UNSAFE_VIEW, TO_COPY, "_local_scalar_dense", "_weight_norm"),
     *("_assert_scalar", "_assert_async", "_conj", "_softmax", "_log_softmax", "_convolution_mode"),
     *(f"_upsample_nearest_exact{dims}d" for dims in (1, 2, 3)),
     *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa", "_unique2"),
@@ -254,6 +271,17 @@ def without_backends() -> Iterator[None]:
             stack.callback(enable, is_enabled())
             enable(False)
         yield
+
+
+@contextlib.contextmanager
+def whole_operators() -> Iterator[Callable[[], Any]]:
+    """Here a dispatch mode sees operators before autograd takes them apart, but after autocast.
+
+    It gives a context in which that mode can run them as they would have run.
+    """
+    as_usual = functools.partial(_with_keys, _included_keys(), _excluded_keys())
+    with _below_autograd():
+        yield as_usual
 
 
 def exports_without_backends() -> tuple[Any, str]:

@@ -1,0 +1,153 @@
+"""The backward pass of a fused layer.
+
+    dy, and the gradients of y's moments ──► pointwise ──► wgrad, with the forward prologue
+                                                 └───────► dgrad, with a Slope ──► dz, Σdz, Σdz·x
+
+The input's gradient is then dz times the prologue's scale, which Inductor fuses with the first step
+of the layer before. So the prologue's result is never stored, and a norm takes one pass in all.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from faltung.conv.fused import forms, passes
+from faltung.conv.fused.passes import FusedPass
+from faltung.conv.problem import Pass, Problem, Request
+from faltung.fusion.activations import IDENTITY
+from faltung.fusion.stages import Epilogue, Prologue, Slope, Statistics
+from faltung.runtime.layout import Operand, in_format
+
+_REVERSE = {Pass.FPROP: Pass.DGRAD, Pass.DGRAD: Pass.FPROP}
+_COEFFICIENTS = ("mean", "scale", "pixel_scale", "shift", "gate")
+
+
+def is_differentiable(epilogue: Epilogue) -> bool:
+    """Whether its gradient follows from its output."""
+    return epilogue.scale is None and not epilogue.activation.needs_input
+
+
+def of_sums(epilogue: Epilogue, results: list[Tensor], gradients: tuple[Tensor, ...]) -> Tensor:
+    """`results` are empty unless the epilogue has an activation or statistics."""
+    gradient, *of_moments = gradients
+    if epilogue.statistics is not None:
+        (y, mean, _), (of_mean, of_squares) = results, of_moments
+        count = math.prod(y.shape[axis] for axis in epilogue.statistics.axes(y.dim()))
+        gradient = (gradient + (y - mean) * (2 * of_squares) + of_mean / count).to(y.dtype)
+    if epilogue.activation != IDENTITY:
+        gradient = epilogue.activation.gradient_before(gradient, results[0])
+    return gradient
+
+
+def of_weight(forward: FusedPass, gradient: Tensor) -> Tensor:
+    request, input, weight, prologue, _ = forward
+    wgrad = request._replace(pass_=Pass.WGRAD)
+    if request.geometry.is_depthwise:
+        wgrad = wgrad._replace(channels_last=False)
+    if request.pass_ == Pass.FPROP:
+        (result,) = FusedPass(wgrad, input, gradient, prologue).run()
+    else:  # A prologue is of the source, which is here the gradient.
+        (result,) = FusedPass(wgrad, gradient, passes.applied(prologue, input, weight.dtype)).run()
+    return in_format(result, Operand.of(weight).is_channels_last)
+
+
+def of_input(forward: FusedPass, gradient: Tensor, gate_needs_one: bool) -> tuple[Tensor, Prologue]:
+    """That of the input, and those of the prologue's tensors. The compiler drops the unused."""
+    if forward.prologue.beside is None:
+        return _of_one_input(forward, gradient, gate_needs_one)
+    # Two dense results suit the kernels that read them better than two halves of one.
+    halves = [_of_one_input(half, gradient, gate_needs_one) for half in _halves(forward)]
+    (first, first_fields), (second, second_fields) = halves
+
+    def joined(name: str) -> Tensor | None:
+        a, b, whole = (getattr(p, name) for p in (first_fields, second_fields, forward.prologue))
+        return None if a is None else a + b if whole.shape[1] == 1 else torch.cat([a, b], 1)
+
+    fields: dict[str, Any] = {name: joined(name) for name in _COEFFICIENTS}
+    return first, Prologue(**fields, beside=second)
+
+
+def divisions(problem: Problem, input_needs_one: bool) -> list[passes.Division]:
+    """For estimates: the backward passes of a layer, which is given as its forward problem."""
+    geometry, prologue, gradient = problem.geometry, problem.prologue, problem.result
+    applied = problem.source._replace(dtype=problem.dtype)
+    applied = applied.dense(applied.is_channels_last, problem.source_shape)
+    if problem.pass_ == Pass.FPROP:
+        wgrad = Problem.of(Pass.WGRAD, geometry, problem.source, gradient)
+        problems, moved = [wgrad._replace(prologue=prologue)], 0
+    else:
+        problems = [Problem.of(Pass.WGRAD, geometry, gradient, applied)]
+        moved = 2 * applied.bytes * (prologue != Prologue())
+    moved += 3 * gradient.bytes * (problem.epilogue.activation != IDENTITY)
+    if input_needs_one:
+        reverse = (_REVERSE[problem.pass_], geometry, gradient, problem.weight)
+        epilogue = _slope(applied, prologue._replace(beside=None))
+        problems.append(Problem.of(*reverse, applied.is_channels_last)._replace(epilogue=epilogue))
+    pointwise = passes.Division(passes.pointwise_microseconds(moved, problem.device), "torch")
+    return [*map(passes.divide, problems), pointwise]
+
+
+def _slope(x: Any, prologue: Prologue) -> Epilogue:
+    """What dgrad can do of the prologue's gradient."""
+    coefficients = [t for t in (prologue.mean, prologue.scale, prologue.shift) if t is not None]
+    spatial = [size for tensor in coefficients for size in tensor.shape[2:]]
+    if coefficients and prologue.pixel_scale is None and all(size == 1 for size in spatial):
+        return Epilogue(slope=Slope(x, prologue), statistics=Statistics.CHANNELS)
+    is_linear = prologue.activation == IDENTITY and prologue.gate is None
+    return Epilogue(slope=None if is_linear else Slope(x, prologue))
+
+
+def _of_one_input(
+    forward: FusedPass, gradient: Tensor, gate_needs_one: bool
+) -> tuple[Tensor, Prologue]:
+    request, x, weight, prologue, _ = forward
+    channels_last = request.channels_last if x.shape[1] == 1 else Operand.of(x).is_channels_last
+    reverse = Request(_REVERSE[request.pass_], request.geometry, "auto", IDENTITY)
+    dgrad = FusedPass(reverse._replace(channels_last=channels_last), gradient, weight)
+    if not gate_needs_one:
+        return prologue_gradients(prologue, x, *dgrad._replace(epilogue=_slope(x, prologue)).run())
+    (of_gated,) = dgrad.run()
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    ungated = prologue._replace(gate=None)
+    of_gate = (of_gated * ungated.apply(wide)).sum_to_size(prologue.gate.shape)
+    dz = Epilogue(slope=Slope(x, prologue)).apply(of_gated, wide.dtype)
+    dx, fields = prologue_gradients(prologue, x, dz)
+    return dx, fields._replace(gate=of_gate)
+
+
+def prologue_gradients(
+    prologue: Prologue, x: Tensor, dz: Tensor, *sums: Tensor
+) -> tuple[Tensor, Prologue]:
+    """From the gradient before the activation, and its Σdz and Σdz·(x - mean), if it has those."""
+    if forms.is_empty(prologue._replace(activation=IDENTITY, gate=None)):
+        return dz, Prologue()
+    dz = dz.to(torch.promote_types(dz.dtype, torch.float32))
+    plain, centred = sums or (dz, dz * prologue.centred(x.to(dz.dtype)))
+    scale, pixel_scale = (1 if t is None else t for t in (prologue.scale, prologue.pixel_scale))
+    terms = {
+        "mean": lambda: plain * -scale * pixel_scale,
+        "scale": lambda: centred * pixel_scale,
+        "pixel_scale": lambda: centred * scale,
+        "shift": lambda: plain,
+    }
+    given = {name: tensor for name in terms if (tensor := getattr(prologue, name)) is not None}
+    fields: Any = {name: terms[name]().sum_to_size(tensor.shape) for name, tensor in given.items()}
+    return dz * scale * pixel_scale, Prologue(**fields)
+
+
+def _halves(forward: FusedPass) -> list[FusedPass]:
+    """Layers of one input each, whose sums add up to those of the layer with two."""
+    request, first, weight, prologue, _ = forward
+    geometry, halves = request.geometry, []
+    for start, x in ((0, first), (first.shape[1], prologue.beside)):
+
+        def part(tensor: Tensor, start: int = start, length: int = x.shape[1]) -> Tensor:
+            return tensor if tensor.shape[1] == 1 else tensor.narrow(1, start, length)
+
+        some = part(weight)
+        narrow = geometry._replace(input_shape=tuple(x.shape), weight_shape=tuple(some.shape))
+        own = forms.mapped(part, prologue._replace(beside=None))
+        halves.append(FusedPass(request._replace(geometry=narrow), x, some, own))
+    return halves

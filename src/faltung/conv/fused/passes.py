@@ -1,0 +1,219 @@
+"""One pass of a fused layer, divided between a kernel and torch's compiler.
+
+The planner's plain passes take a kernel for each operator, where Inductor needs one for all. So a
+stage goes to our operator only if the chosen kernel fuses it, and otherwise stays in the graph.
+"""
+
+import operator as items
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from faltung.conv import operator, planner, select
+from faltung.conv.algorithms import ALGORITHMS, vendor
+from faltung.conv.cost import of_passes
+from faltung.conv.fused import forms
+from faltung.conv.problem import Geometry, Mode, Pass, Problem, Request
+from faltung.fusion import stages
+from faltung.fusion.stages import Epilogue, Prologue
+from faltung.runtime import cache, flops, machines
+from faltung.runtime.layout import Operand, in_format
+from faltung.runtime.routes import Routes
+
+# The rate of plain passes is for each byte of the result, and for kernels that broadcast, at about
+# half the speed of memory. A compiled pass moves this many bytes in the time of one of those.
+_COMPILED_BYTES = 4
+_CAUTION = 0.9  # Ours must promise this share of torch's time, as in `select`.
+_routes = Routes()
+_build = cache.cached(select.build)
+
+# Compiled code calls it, and each argument costs time. So all that is constant is one string.
+operator.LIBRARY.define(
+    "fused_pass(Tensor[] tensors, str form, SymInt[] symbols) -> Tensor[]",
+    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
+)
+
+
+class Division(NamedTuple):
+    microseconds: float  # with what is left to the compiler
+    algorithm: str
+    fuses_prologue: bool = False
+    fused_parts: tuple[str, ...] = ()  # of the epilogue
+
+    @property
+    def is_torchs(self) -> bool:
+        return self.algorithm == "torch" and set(self.fused_parts) <= {"bias"}
+
+
+class FusedPass(NamedTuple):
+    """Its stages hold tensors."""
+
+    request: Request
+    source: Tensor
+    other: Tensor
+    prologue: Prologue = Prologue()
+    epilogue: Epilogue = Epilogue()
+
+    def problem(self, describe: Callable[[Tensor], Operand] = Operand.of) -> Problem:
+        plain = self.request.problem(describe(self.source), describe(self.other), None, None)
+        prologue, epilogue = (forms.mapped(describe, s) for s in (self.prologue, self.epilogue))
+        return plain._replace(prologue=prologue, epilogue=epilogue)
+
+    def run(self) -> list[Tensor]:
+        """The result, and its statistics if there are any."""
+        division = divide(operator.with_example_sizes(self.problem()))
+        if division.is_torchs:
+            return self.in_torch()
+        inner = self if division.fuses_prologue else self._with_prologue_applied()
+        if division.algorithm == "torch":
+            inner = inner._in_the_results_format()
+        parts = self.epilogue.parts
+        fused = Epilogue(**{name: parts.pop(name) for name in division.fused_parts})
+        results = torch.ops.faltung.fused_pass.default(*inner._replace(epilogue=fused)._flat())
+        return _as_list(Epilogue(**parts).apply(results[0])) if parts else results
+
+    def in_torch(self) -> list[Tensor]:
+        """In operators that torch can differentiate."""
+        (pass_, geometry, *_), channels_last = self.request, bool(self.request.channels_last)
+        plain, rest = self._with_prologue_applied()._in_the_results_format(), self.epilogue
+        bias, rest = (rest.bias, rest._replace(bias=None)) if rest.scale is None else (None, rest)
+        if geometry.dims == 1 and channels_last:  # Torch would copy a sequence to channels first.
+            convolve = vendor.aten.function(pass_, _of_one_row(geometry), channels_last)
+            sums = convolve(*map(_as_image, (plain.source, plain.other)), bias, None).squeeze(2)
+        else:
+            convolve = vendor.aten.function(pass_, geometry, channels_last)
+            sums = convolve(plain.source, plain.other, bias, None)
+        return _as_list(rest.apply(sums if pass_ == Pass.WGRAD else in_format(sums, channels_last)))
+
+    def _with_prologue_applied(self) -> "FusedPass":
+        source = applied(self.prologue, self.source, self.other.dtype)
+        return self._replace(source=source, prologue=Prologue())
+
+    def _in_the_results_format(self) -> "FusedPass":
+        """Torch would make these copies itself, where the compiler cannot fuse or fold them."""
+        if not self.request.channels_last or self.request.geometry.dims == 1:
+            return self
+        return self._replace(source=_channels_last(self.source), other=_channels_last(self.other))
+
+    def _flat(self) -> tuple[list[Tensor], str, list[torch.SymInt]]:
+        tensors = [self.source, self.other]
+        both = (forms.form_of(self.epilogue, tensors), forms.form_of(self.prologue, tensors))
+        request = (*operator.flatten(self.request), self.request.channels_last)
+        return tensors, *operator.to_text((request, *both))
+
+    @classmethod
+    def parse(cls, tensors: list[Any], text: str, symbols: list[Any]) -> "FusedPass":
+        request, after, before = operator.from_text(text, symbols)
+        rest = iter(tensors[2:])
+        epilogue = forms.stage_from("epilogue", after, rest)
+        prologue = forms.stage_from("prologue", before, rest)
+        return cls(operator.unflatten(*request), tensors[0], tensors[1], prologue, epilogue)
+
+
+def applied(prologue: Prologue, x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The prologue in torch's operators."""
+    if forms.is_empty(prologue):
+        return x.to(dtype)
+    return in_format(prologue.apply(x).to(dtype), Operand.of(x).is_channels_last)
+
+
+def pointwise_microseconds(moved_bytes: int, device: torch.device) -> float:
+    """The estimate for a kernel of torch's compiler that reads and writes so many bytes."""
+    return of_passes(moved_bytes > 0, moved_bytes // _COMPILED_BYTES, device).microseconds
+
+
+@cache.cached
+def divide(problem: Problem) -> Division:
+    """The least estimate, among the parts that each algorithm would fuse."""
+    machine, divisions = machines.describe(problem.device), []
+    for inner in dict.fromkeys(_fusible(problem, machine)):
+        name = select.select(inner).algorithm
+        if planner.divide(ALGORITHMS[name], inner, machine).fused == inner:
+            own = sum(cost.microseconds for cost in planner.costs(ALGORITHMS[name], inner, machine))
+            time = own / (1 if name == "torch" else _CAUTION) + _time_of_the_rest(problem, inner)
+            fuses_prologue = inner.prologue != Prologue()
+            divisions.append(Division(time, name, fuses_prologue, tuple(inner.epilogue.parts)))
+    return min(divisions, key=lambda each: (each.microseconds, -len(each.fused_parts)))
+
+
+def _fusible(problem: Problem, machine: machines.Machine) -> Iterator[Problem]:
+    plain = planner.divide(vendor, problem, machine).fused
+    yield plain._replace(epilogue=Epilogue(), mode=Mode.COMPILED)
+    for variant in dict.fromkeys((problem, plain._replace(epilogue=problem.epilogue))):
+        for algorithm in ALGORITHMS.values():
+            if not algorithm.supports(variant, machine).reason:
+                yield planner.divide(algorithm, variant, machine).fused
+
+
+def _time_of_the_rest(problem: Problem, inner: Problem) -> float:
+    """A bias alone is free: the compiler adds it in whatever reads the result."""
+    before = after = 0
+    if inner.prologue != problem.prologue or inner.source.dtype != problem.source.dtype:
+        before = problem.source.bytes + _bytes(problem.prologue) + inner.source.bytes
+    rest = {k: v for k, v in problem.epilogue.parts.items() if k not in inner.epilogue.parts}
+    if rest.keys() - {"bias", "statistics"}:
+        after = 2 * problem.result.bytes + _bytes(Epilogue(**rest))
+    if "statistics" in rest:
+        after += problem.result.bytes * (1 if problem.epilogue.slope is None else 2)
+    return sum(pointwise_microseconds(moved, problem.device) for moved in (before, after))
+
+
+def _bytes(stage: Prologue | Epilogue) -> int:
+    return sum(operand.bytes for operand in stages.operands(stage).values())
+
+
+def _as_list(results: Any) -> list[Tensor]:
+    return list(results) if isinstance(results, tuple) else [results]
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    """Unlike `contiguous`, this gives a single channel the strides by which torch tells."""
+    return tensor.to(memory_format=(torch.channels_last, torch.channels_last_3d)[tensor.dim() - 4])
+
+
+def _as_image(sequence: Tensor) -> Tensor:
+    return sequence.transpose(1, 2).contiguous().unsqueeze(1).permute(0, 3, 1, 2)
+
+
+def _of_one_row(geometry: Geometry) -> Geometry:
+    shapes = ((*shape[:2], 1, shape[2]) for shape in geometry[:2])
+    steps = ((first, *rest) for first, rest in zip((1, 1, 0, 0), geometry[2:6], strict=True))
+    return Geometry._make((*shapes, *steps, *geometry[6:]))
+
+
+def _kernel(tensors: list[Tensor], text: str, symbols: list[int]) -> Any:
+    """`faltung::fused_pass`, on real tensors."""
+    if (run := _routes.find(key := (text, *symbols), given := tuple(tensors))) is None:
+        run = _route(FusedPass.parse(tensors, text, symbols).problem(Operand.at))
+        _routes.add(key, given, run, is_ours=True)
+    return run(*tensors)
+
+
+def _route(problem: Problem) -> Callable[..., Any]:
+    """It selects again, since the sizes may not be those that were traced."""
+    kernels = _build(select.select(problem, may_time=True).algorithm, problem)
+    fused = stages.operands(problem.epilogue) | stages.operands(problem.prologue, "prologue_")
+    given = [*list(problem.arguments)[:2], *fused]
+    pick = items.itemgetter(*(given.index(n) if n in given else -1 for n in problem.arguments))
+    layouts = [result.layout for result in problem.results]
+
+    # Compiled code relies on the strides that the fake operator promised.
+    def run(*tensors: Tensor) -> list[Tensor]:
+        return list(map(Operand.holding, layouts, _as_list(kernels(*pick((*tensors, None))))))
+
+    return run
+
+
+def _fake(*arguments: Any) -> list[Tensor]:
+    return [result.layout.empty() for result in FusedPass.parse(*arguments).problem().results]
+
+
+def _multiply_adds(*arguments: Any) -> int:
+    return FusedPass.parse(*arguments).request.geometry.multiply_adds
+
+
+operator.LIBRARY.impl("fused_pass", _kernel, "CompositeExplicitAutograd")
+torch.library.register_fake("faltung::fused_pass", _fake, lib=operator.LIBRARY)
+flops.register(torch.ops.faltung.fused_pass, _multiply_adds)

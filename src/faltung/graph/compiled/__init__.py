@@ -1,0 +1,77 @@
+"""A backend of `torch.compile`, which rewrites Dynamo's graph and leaves the rest to Inductor."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from faltung.errors import ArgumentError
+from faltung.graph.compiled.rewriting import rewrite
+from faltung.runtime import cache, disk_cache, torch_compat
+
+# What our operators turn into depends on these, and Inductor's caches see only their names.
+_SOURCES = ("conv/**/*.py", "conv/rates.json", "norm/**/*.py", "fusion/*.py")
+
+
+class Backend:
+    __name__ = "faltung"
+
+    def __init__(self) -> None:
+        self._inductors: dict[str, Any] = {}
+
+    def __call__(
+        self,
+        module: fx.GraphModule,
+        inputs: list[Any],
+        mode: str | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        inductor = torch_compat.InductorBackend(mode, options, None)
+        self._inductors[repr((mode, options))] = inductor
+        if not cache.is_disabled():
+            rewrite(module)
+        config: Any = torch.compiler.config
+        with config.patch(cache_key_tag=config.cache_key_tag + disk_cache.fingerprint(*_SOURCES)):
+            return inductor(module, inputs)
+
+    def reset(self) -> None:
+        """`torch.compiler.reset` calls it, to free CUDA graphs."""
+        while self._inductors:
+            self._inductors.popitem()[1].reset()
+
+
+backend = Backend()
+
+
+def compile(model: Any, **options: Any) -> Any:
+    """`torch.compile(model, backend="faltung", **options)`, for training and for inference.
+
+    Convolutions run on faltung's kernels where those are estimated to be faster, and take in the
+    norms, activations, padding and concatenations around them. Inductor compiles the rest. Results
+    have the shapes, types and strides that the model gives, and its values up to rounding.
+
+    Args:
+        model: A module or a function. It is not changed, and the result shares its parameters.
+        options: Those of `torch.compile` other than `backend`, such as `mode`, `dynamic`,
+            `fullgraph`, and Inductor's `options`.
+
+    Raises:
+        ArgumentError: If `model` cannot be called, a `backend` is given, or Inductor does not know
+            the `mode` or one of the `options`.
+
+    >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8))
+    >>> compiled = faltung.compile(model)
+    >>> compiled(torch.randn(4, 3, 32, 32)).square().mean().backward()  # doctest: +SKIP
+    """
+    if not callable(model):
+        raise ArgumentError(f"model must be a module or a function, not {type(model).__name__}")
+    if "backend" in options:
+        raise ArgumentError("backend cannot be given, since faltung is the backend")
+    if torch_compat.missing:
+        return torch.compile(model, **options)
+    try:
+        torch_compat.InductorBackend(options.get("mode"), options.get("options"), None)
+    except RuntimeError as error:
+        raise ArgumentError(f"mode and options must be Inductor's: {error}") from None
+    return torch.compile(model, backend=backend, **options)
