@@ -9,7 +9,16 @@ from typing import Protocol
 
 from torch.fx import Graph
 
-from faltung.graph.patterns import convolutions, editing, identities
+from faltung.graph.patterns import (
+    convolutions,
+    editing,
+    identities,
+    layout,
+    layout_edges,
+    padding,
+    patches,
+    upsampling,
+)
 
 
 class Pattern(Protocol):
@@ -20,7 +29,12 @@ class Pattern(Protocol):
 
 PATTERNS: tuple[Pattern, ...] = (
     identities,
+    layout,
+    padding,
+    upsampling,
+    patches,
     convolutions,
+    layout_edges,
 )
 
 

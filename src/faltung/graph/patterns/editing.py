@@ -52,10 +52,15 @@ def remove_unused(graph: Graph) -> None:
 
 def refresh(graph: Graph) -> None:
     """Computes the nodes' values again, for the strides that they now have."""
-    with recording.fake_mode(graph), torch_compat.symbolic_kernels():
-        for node in filter(is_known, graph.nodes):
-            if "unbacked_bindings" not in node.meta and all(map(_has_value, node.all_input_nodes)):
-                node.meta["val"] = _value(node)
+    for node in graph.nodes:
+        refresh_node(node)
+
+
+def refresh_node(node: Node) -> None:
+    has_inputs = is_known(node) and all(map(_has_value, node.all_input_nodes))
+    if has_inputs and "unbacked_bindings" not in node.meta:
+        with recording.fake_mode(node.graph), torch_compat.symbolic_kernels():
+            node.meta["val"] = _value(node)
 
 
 def _has_value(node: Node) -> bool:
