@@ -1,5 +1,6 @@
 """The patterns that restate a convolution, and the one layout for a region."""
 
+import json
 import math
 import types
 
@@ -197,7 +198,7 @@ def test_one_graph_serves_other_sizes(always_pays, dims):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dims", [1, 3])
-def test_inductor_keeps_the_layout_both_ways(always_pays, dims):
+def test_inductor_keeps_the_layout_both_ways(always_pays, tmp_path, dims):
     model, x, seen = network(dims), torch.randn(2, 3, *[8] * dims), []
     run, _ = rewriting(model, LAYOUT, then="inductor")
     torch.testing.assert_close(
@@ -205,9 +206,10 @@ def test_inductor_keeps_the_layout_both_ways(always_pays, dims):
     )
     with torch.profiler.profile(record_shapes=True, acc_events=True) as profiler:
         results(model, run, x)
-    for event in profiler.events():
-        maps = {"aten::convolution": 1, "aten::convolution_backward": 2}.get(event.name, 0)
-        seen += [strides[1] for strides in event.structured_input_strides[:maps]]
+    profiler.export_chrome_trace(str(tmp_path / "trace"))
+    for event in json.loads((tmp_path / "trace").read_text())["traceEvents"]:
+        if maps := {"aten::convolution": 1, "aten::convolution_backward": 2}.get(event["name"]):
+            seen += [strides[1] for strides in event["args"]["Input Strides"][:maps]]
     assert seen == [1] * 12
 
 
