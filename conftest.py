@@ -14,6 +14,7 @@ import faltung
 from faltung import cli
 from faltung.conv import aten_kernels, dispatch, select
 from faltung.ndimage.algorithms import mirrored
+from faltung.norm import planner as norm_planner
 from faltung.runtime import cache, memory
 
 hypothesis.settings.register_profile(
@@ -131,3 +132,16 @@ def run(monkeypatch, capsys):
         return exit.value.code, "".join(capsys.readouterr())
 
     return command
+
+
+@pytest.fixture
+def norm_passes(monkeypatch):
+    """The name of each pass of a norm that runs on our kernels, in order."""
+    names, build = [], norm_planner.build
+
+    def watched(name, *problem):
+        run = build(name, *problem)
+        return lambda *tensors: names.append(name) or run(*tensors)
+
+    monkeypatch.setattr(norm_planner, "build", watched)
+    return names

@@ -21,6 +21,7 @@ from faltung.errors import ArgumentError
 from faltung.graph import Frozen, compile, freeze
 from faltung.nn.convert import convert, revert
 from faltung.nn.enable import disable, enable
+from faltung.norm.functional import batch_norm, group_norm, instance_norm
 from faltung.profiling import LayerProfile, Profile, explain, profile
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ __all__ = [
     "Frozen",
     "LayerProfile",
     "Profile",
+    "batch_norm",
     "binary",
     "compat",
     "compile",
@@ -53,6 +55,8 @@ __all__ = [
     "enable",
     "explain",
     "freeze",
+    "group_norm",
+    "instance_norm",
     "local_conv1d",
     "local_conv2d",
     "local_conv3d",

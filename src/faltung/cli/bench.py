@@ -25,6 +25,7 @@ from faltung.bench import (
     local,
     machine,
     nets,
+    norms,
     rbm,
     results,
     tile_sweep,
@@ -40,7 +41,7 @@ from faltung.ndimage.problem import MOST_HOST_TAPS
 from faltung.runtime import files
 
 Family = Literal[
-    "depthwise", "dense", "local", "winograd", "filter", "binary", "rbm", "models", "nets"
+    "depthwise", "dense", "local", "winograd", "norms", "filter", "binary", "rbm", "models", "nets"
 ]
 
 
@@ -66,6 +67,7 @@ _TASKS: dict[Family, Callable[[Settings], list[Task]]] = {
     "dense": dense.tasks,
     "local": local.tasks,
     "winograd": winograd.tasks,
+    "norms": norms.tasks,
     "nets": nets.tasks,
     "filter": filters.tasks,
     "binary": binary.tasks,
@@ -207,7 +209,7 @@ def _bench_models(
 
 
 def _own_layer(family: Family, shape: str, own: _Own, algorithm: str, settings: Settings) -> Task:
-    if family in ("models", "nets", "rbm"):
+    if family in ("models", "nets", "norms", "rbm"):
         raise ArgumentError(f"--shape describes a layer, so it does not go with {family}")
     for option, families in _FAMILIES_OF_OPTIONS.items():
         if getattr(own, option) and family not in families:

@@ -1,6 +1,7 @@
 """The steps of a norm in torch's operators, which define what the kernels compute."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -65,3 +66,32 @@ def update_running(
 def before_activation(x: Tensor, table: Table, residual: Tensor | None) -> Tensor:
     z = Prologue(table.mean, table.scale, shift=table.shift).before_activation(widened(x))
     return z if residual is None else z + residual
+
+
+def gradient_terms(
+    norm: Norm, elements: int, sums: Sequence[Tensor], weight: Tensor | None, variance: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The input's gradient is `dz · scale + (x - mean) · factor + offset`. These are the last two,
+    from Σdz and Σdz·(x - mean) for each entry of the table. A set has so many `elements`."""
+    weights = 1.0 if weight is None else along_channels(weight, variance.dim())
+    share = norm.set_channels(variance.shape[1]) / elements * torch.rsqrt(variance + norm.eps)
+    total, centred = (set_mean(norm, each * weights) * share for each in sums)
+    return -centred / (variance + norm.eps), -total
+
+
+def parameter_gradients(
+    norm: Norm, grad_scale: Tensor, grad_shift: Tensor, variance: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Of the weight and the bias."""
+    grad_weight = grad_scale * torch.rsqrt(variance + norm.eps)
+    return grad_weight.sum(0).flatten(), grad_shift.sum(0).flatten()
+
+
+def normalized(
+    norm: Norm, x: Tensor, weight: Tensor | None, bias: Tensor | None, *given: Tensor
+) -> Tensor:
+    """Without the residual and the activation. Only a norm in `eval` reads the `given` mean and
+    variance."""
+    if norm.uses_input_stats:
+        given = statistics(norm, *moments(x), math.prod(x.shape[2:]))
+    return before_activation(x, table(norm, given[0], given[1], weight, bias), None)

@@ -6,18 +6,20 @@ that has an entry for each channel, and for each sample too unless all samples a
 """
 
 import ast
-import enum
+import math
 from typing import Any, NamedTuple
 
 import torch
 
 from faltung.fusion.activations import IDENTITY, Activation
-from faltung.runtime.layout import Shape
+from faltung.runtime.layout import Operand, Shape
 
 _PIECEWISE_LINEAR = ("relu", "relu6", "leaky_relu")
 
 
-class Kind(enum.StrEnum):
+class Kind:
+    """Plain strings, since they are arguments of operators."""
+
     BATCH = "batch"
     INSTANCE = "instance"
     GROUP = "group"
@@ -44,15 +46,23 @@ class Norm(NamedTuple):
     def set_channels(self, channels: int) -> int:
         return channels // self.groups if self.kind == Kind.GROUP else 1
 
-    def table_shape(self, shape: Shape) -> Shape:
-        """Of one coefficient, for an input of this shape."""
-        return (shape[0] if self.is_per_sample else 1, shape[1], *[1] * (len(shape) - 2))
+    def set_elements(self, shape: Shape) -> int:
+        samples = 1 if self.is_per_sample else shape[0]
+        return samples * self.set_channels(shape[1]) * math.prod(shape[2:])
+
+    def output(self, input: Operand) -> Operand:
+        return like(input, self.dtype)
+
+    def table(self, input: Operand) -> Operand:
+        """The four coefficients, stacked."""
+        one = statistic(input, self.is_per_sample)
+        return one.dense(False, (len(Table._fields), *one.shape))
 
     @property
     def text(self) -> str:
         """For an operator's argument. Compiled code passes one string faster than seven values."""
         dtype = self.dtype and str(self.dtype).removeprefix("torch.")
-        return repr((str(self.kind), *self[1:5], self.activation.text, dtype))
+        return repr((*self[:5], self.activation.text, dtype))
 
     @classmethod
     def parse(cls, text: str) -> "Norm":
@@ -61,9 +71,27 @@ class Norm(NamedTuple):
 
 
 class Table(NamedTuple):
-    """The coefficients: tensors, or buffers of a plan. Kernels keep them as rows of one tensor."""
+    """The coefficients: tensors, or buffers of a plan. A whole norm stacks them in one tensor."""
 
     mean: Any
     scale: Any
     shift: Any
     variance: Any = None
+
+    @property
+    def is_per_sample(self) -> bool:
+        """Of a table of buffers."""
+        return self.mean.layout.shape[0] > 1
+
+
+def like(given: Operand, dtype: torch.dtype | None = None) -> Operand:
+    """A dense vector, or a dense feature map in the same format."""
+    is_channels_last = len(given.shape) > 1 and given.is_channels_last
+    return given._replace(dtype=dtype or given.dtype).dense(is_channels_last)
+
+
+def statistic(input: Operand, is_per_sample: bool = True) -> Operand:
+    """A float for each channel, and perhaps for each sample, which broadcasts to the input."""
+    samples, channels, *size = input.shape
+    shape = (samples if is_per_sample else 1, channels, *[1] * len(size))
+    return input._replace(dtype=torch.float32).dense(False, shape)
