@@ -258,9 +258,13 @@ def uncompiled(module: nn.Module) -> nn.Module | None:
     return module.get_submodule("_orig_mod") if is_compiled else None
 
 
+def inductor_settings() -> Any:
+    return importlib.import_module("torch._inductor.config")
+
+
 def inductor_freezing() -> Any:
     """A context in which `torch.compile` takes weights for constants, from their tracing on."""
-    return importlib.import_module("torch._inductor.config").patch(freezing=True)
+    return inductor_settings().patch(freezing=True)
 
 
 @contextlib.contextmanager

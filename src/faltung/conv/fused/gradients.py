@@ -84,6 +84,8 @@ def divisions(problem: Problem, input_needs_one: bool) -> list[passes.Division]:
     if input_needs_one:
         reverse = (_REVERSE[problem.pass_], geometry, gradient, problem.weight)
         epilogue = _slope(applied, prologue._replace(beside=None))
+        if prologue.gate is not None:  # Its own gradient needs dgrad's plain result.
+            epilogue, moved = Epilogue(), moved + 2 * applied.bytes
         problems.append(Problem.of(*reverse, applied.is_channels_last)._replace(epilogue=epilogue))
     pointwise = passes.Division(passes.pointwise_microseconds(moved, problem.device), "torch")
     return [*map(passes.divide, problems), pointwise]
@@ -112,8 +114,9 @@ def _of_one_input(
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     ungated = prologue._replace(gate=None)
     of_gate = (of_gated * ungated.apply(wide)).sum_to_size(prologue.gate.shape)
-    dz = Epilogue(slope=Slope(x, prologue)).apply(of_gated, wide.dtype)
-    dx, fields = prologue_gradients(prologue, x, dz)
+    dx, fields = prologue_gradients(
+        prologue, x, *passes.as_list(_slope(x, prologue).apply(of_gated, wide.dtype))
+    )
     return dx, fields._replace(gate=of_gate)
 
 

@@ -98,6 +98,10 @@ class Layer(NamedTuple):
     def runs_our_kernels(self) -> bool:
         return not all(division.is_torchs for division in self._divisions())
 
+    @property
+    def forward_division(self) -> passes.Division:
+        return passes.divide(self.problem())
+
     def _divisions(self) -> list[passes.Division]:
         forward = passes.divide(problem := self.problem())
         if not self.needs_gradient:

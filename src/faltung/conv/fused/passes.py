@@ -72,7 +72,7 @@ class FusedPass(NamedTuple):
         parts = self.epilogue.parts
         fused = Epilogue(**{name: parts.pop(name) for name in division.fused_parts})
         results = torch.ops.faltung.fused_pass.default(*inner._replace(epilogue=fused)._flat())
-        return _as_list(Epilogue(**parts).apply(results[0])) if parts else results
+        return as_list(Epilogue(**parts).apply(results[0])) if parts else results
 
     def in_torch(self) -> list[Tensor]:
         """In operators that torch can differentiate."""
@@ -85,7 +85,7 @@ class FusedPass(NamedTuple):
         else:
             convolve = vendor.aten.function(pass_, geometry, channels_last)
             sums = convolve(plain.source, plain.other, bias, None)
-        return _as_list(rest.apply(sums if pass_ == Pass.WGRAD else in_format(sums, channels_last)))
+        return as_list(rest.apply(sums if pass_ == Pass.WGRAD else in_format(sums, channels_last)))
 
     def _with_prologue_applied(self) -> "FusedPass":
         source = applied(self.prologue, self.source, self.other.dtype)
@@ -164,7 +164,7 @@ def _bytes(stage: Prologue | Epilogue) -> int:
     return sum(operand.bytes for operand in stages.operands(stage).values())
 
 
-def _as_list(results: Any) -> list[Tensor]:
+def as_list(results: Any) -> list[Tensor]:
     return list(results) if isinstance(results, tuple) else [results]
 
 
@@ -201,7 +201,7 @@ def _route(problem: Problem) -> Callable[..., Any]:
 
     # Compiled code relies on the strides that the fake operator promised.
     def run(*tensors: Tensor) -> list[Tensor]:
-        return list(map(Operand.holding, layouts, _as_list(kernels(*pick((*tensors, None))))))
+        return list(map(Operand.holding, layouts, as_list(kernels(*pick((*tensors, None))))))
 
     return run
 

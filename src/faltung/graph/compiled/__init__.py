@@ -11,7 +11,8 @@ from faltung.graph.compiled.rewriting import rewrite
 from faltung.runtime import cache, disk_cache, torch_compat
 
 # What our operators turn into depends on these, and Inductor's caches see only their names.
-_SOURCES = ("conv/**/*.py", "conv/rates.json", "norm/**/*.py", "fusion/*.py")
+_SOURCES: tuple[str, ...] = ("conv/**/*.py", "conv/rates.json", "norm/**/*.py", "fusion/*.py")
+_SOURCES += ("graph/patterns/norm_calls.py",)
 
 
 class Backend:
@@ -30,7 +31,8 @@ class Backend:
         inductor = torch_compat.InductorBackend(mode, options, None)
         self._inductors[repr((mode, options))] = inductor
         if not cache.is_disabled():
-            rewrite(module)
+            with torch_compat.inductor_settings().patch(inductor.config):
+                rewrite(module)
         config: Any = torch.compiler.config
         with config.patch(cache_key_tag=config.cache_key_tag + disk_cache.fingerprint(*_SOURCES)):
             return inductor(module, inputs)

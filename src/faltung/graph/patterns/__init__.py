@@ -10,13 +10,21 @@ from typing import Protocol
 from torch.fx import Graph
 
 from faltung.graph.patterns import (
+    activations,
+    channel_norms,
+    channel_sums,
+    concatenation,
     convolutions,
     editing,
+    epilogues,
+    excitation,
     identities,
     layout,
     layout_edges,
+    norms,
     padding,
     patches,
+    swish,
     upsampling,
 )
 
@@ -29,10 +37,18 @@ class Pattern(Protocol):
 
 PATTERNS: tuple[Pattern, ...] = (
     identities,
+    swish,
     layout,
     padding,
     upsampling,
     patches,
+    epilogues,
+    concatenation,
+    norms,
+    channel_norms,
+    channel_sums,
+    excitation,
+    activations,
     convolutions,
     layout_edges,
 )

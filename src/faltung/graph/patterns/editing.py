@@ -33,6 +33,14 @@ def replace(old: Node, new: Node) -> None:
     old.replace_all_uses_with(new, lambda user: user is not new)
 
 
+def erase_from(first: Node) -> None:
+    """Erases the node and all that depends on it, which must have been replaced."""
+    for user in list(first.users):
+        if user in first.users:
+            erase_from(user)
+    first.graph.erase_node(first)
+
+
 def is_known(node: Node) -> bool:
     """Whether it calls one of torch's operators or of ours, or picks from the results of one."""
     if node.target is operator.getitem:
@@ -102,3 +110,8 @@ def uncast(node: Node) -> Node:
             break
         node = source
     return node
+
+
+def before_rounding(node: Node) -> Node:
+    """A weight as it was before autocast."""
+    return node.all_input_nodes[0] if is_cast(node) else node

@@ -1,6 +1,7 @@
 """Removing what changes no value, and would only stand between the parts of another pattern.
 
-That is dropout with no chance of dropping, a factor of 1, a copy, and a cast there and back.
+That is dropout with no chance of dropping, a factor of 1, a term of 0, a copy, an `expand`
+that broadcasting would do, a cast there and back, and one that autocast repeats for each user.
 """
 
 from torch import Tensor
@@ -28,6 +29,12 @@ def _equal_to(node: Node) -> Node | None:
         is_equal = given["train"] is False or given["p"] == 0
     elif name in ("mul", "div"):
         is_equal = given["other"] == 1 and given.get("rounding_mode") is None
+    elif name in ("expand", "expand_as"):
+        is_equal = all(_broadcasts(user, node) for user in node.users)
+    elif name in ("add", "sub"):
+        is_equal = given["other"] == 0
+    elif editing.is_cast(node) and (first := _first_alike(node, source)) is not node:
+        return first
     elif editing.is_cast(node):
         is_equal, source = True, editing.uncast(source)
     else:
@@ -35,4 +42,24 @@ def _equal_to(node: Node) -> Node | None:
     before, after = nodes.traced(source), nodes.traced(node)
     return (
         source if is_equal and isinstance(before, Tensor) and before.dtype == after.dtype else None
+    )
+
+
+def _broadcasts(user: Node, expanded: Node) -> bool:
+    """Whether its other operand has the shape of the expanded one."""
+    others = [nodes.traced(each) for each in user.all_input_nodes if each is not expanded]
+    is_product = nodes.operation(user) in ("mul", "div") and not nodes.overwrites(user)
+    shapes = [str(each.shape) for each in others if isinstance(each, Tensor)]
+    has_axes = nodes.traced(expanded.all_input_nodes[0]).dim() > 0  # A scalar promotes otherwise.
+    return is_product and has_axes and shapes == [str(nodes.traced(expanded).shape)]
+
+
+def _first_alike(cast: Node, source: Node) -> Node:
+    """Others may change what the graph does not compute itself, between two casts of it."""
+    others = filter(editing.is_cast, source.users) if editing.is_known(source) else [cast]
+    dtype = nodes.traced(cast).dtype
+    return min(
+        each
+        for each in others
+        if each is cast or (each.users and nodes.traced(each).dtype == dtype)
     )

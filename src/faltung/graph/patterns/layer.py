@@ -38,6 +38,13 @@ class Layer(fused.Layer):
             return None
         return layer
 
+    @classmethod
+    def at(cls, node: Node) -> "Layer":
+        """For a node that is known to be one."""
+        layer = cls.of(node)
+        assert layer is not None
+        return layer
+
     @property
     def traced(self) -> fused.Layer:
         """With the values of its nodes."""
@@ -56,6 +63,16 @@ class Layer(fused.Layer):
         """Its node, or with statistics a node for each of its three results."""
         tensors, text = self.flat()
         return editing.emit(before, lambda *given: fused.Layer.parse(given, text).run(), *tensors)
+
+    def replace(self, old: Node) -> Any:
+        """Takes the place of another layer, which has statistics only if this one has."""
+        new = self.insert(old)
+        if not isinstance(nodes.traced(old), tuple):
+            editing.replace(old, new if isinstance(new, Node) else new[0])
+        for pick in list(old.users):
+            editing.replace(pick, new[pick.args[1]])
+        editing.erase_from(old)
+        return new
 
 
 def is_fused(node: Node) -> bool:

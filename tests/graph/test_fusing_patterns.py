@@ -1,0 +1,224 @@
+"""The patterns that give a convolution its prologue and its epilogue, forward and backward."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from rewriting import check, fused_layers, fusing_everything, operations, passes_are_dear
+from torch import nn
+
+from faltung.fusion import stages
+from faltung.fusion.activations import IDENTITY
+
+NORMS = {"batch_norm", "instance_norm", "group_norm"}
+
+
+class Model(nn.Module):
+    """`forward` takes the model and the input. Parameters and statistics are far from 0 and 1."""
+
+    def __init__(self, forward, **modules):
+        super().__init__()
+        self.function = forward
+        for name, module in modules.items():
+            setattr(self, name, module)
+        for tensor in (*self.parameters(), *self.buffers()):
+            if tensor.is_floating_point() and (tensor.dim() == 1 or tensor.shape[1] == 1):
+                nn.init.uniform_(tensor, 0.5, 1.5)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def conv(inputs=4, outputs=4, taps=3, dims=2, **options):
+    kind = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[dims - 1]
+    return kind(inputs, outputs, taps, **{"padding": taps // 2} | options)
+
+
+def chain(*modules):
+    return Model(lambda m, x: m.all(x), all=nn.Sequential(*modules))
+
+
+def maps(dims=2):
+    return torch.randn(2, 4, *(6, 5, 3)[:dims]) + 1
+
+
+def parts(graph):
+    """For each fused layer, the fields of its prologue and of its epilogue."""
+    return [
+        {name for name, v in layer.prologue._asdict().items() if v not in (None, IDENTITY)}
+        | {f"then {name}" for name in layer.epilogue.parts}
+        for layer in fused_layers(graph)
+    ]
+
+
+NORMALISED = {"mean", "scale", "shift", "activation"}
+
+
+@pytest.fixture
+def in_kernels():
+    with fusing_everything():
+        yield
+
+
+@pytest.mark.usefixtures("in_kernels")
+@pytest.mark.parametrize(
+    ("norm", "dims"),
+    [
+        (lambda: nn.BatchNorm2d(4), 2),
+        (lambda: nn.InstanceNorm3d(4, affine=True, track_running_stats=True), 3),
+        (lambda: nn.GroupNorm(2, 4), 1),
+    ],
+    ids=["batch", "instance", "group"],
+)
+def test_a_norm_between_convolutions_is_never_stored(norm, dims):
+    layers = (conv(dims=dims), norm(), nn.SiLU(True), nn.Dropout(0), conv(dims=dims, stride=2))
+    graph = check(chain(*layers), maps(dims))
+    assert parts(graph) == [{"then statistics"}, NORMALISED | {"then bias"}]
+    assert not NORMS & set(operations(graph))
+
+
+def test_stages_that_no_kernel_fuses_stay_in_the_graph():
+    model = chain(conv(), nn.GroupNorm(2, 4), nn.GELU(), nn.ConvTranspose2d(4, 2, 3, 2))
+    with passes_are_dear():
+        graph = check(model, maps(), then="aot_eager")
+    assert parts(graph) == [set(), NORMALISED | {"then bias"}]
+
+
+def test_nothing_is_fused_where_it_would_not_pay():
+    graph = check(chain(conv(), nn.BatchNorm2d(4), nn.ReLU(), conv()), maps())
+    assert not any(each & NORMALISED for each in parts(graph))
+    assert "graph_whole_norm" in str(graph)
+
+
+@pytest.mark.usefixtures("in_kernels")
+def test_a_norm_with_a_residual_is_one_pass():
+    def block(m, x):
+        y = m.norm(m.conv(x))
+        y += x
+        return F.relu(y, inplace=True)
+
+    graph = check(Model(block, conv=conv(), norm=nn.BatchNorm2d(4)), maps())
+    assert parts(graph) == [{"then statistics"}]
+    assert "graph_normalize" in str(graph)
+    assert "relu" not in operations(graph)
+
+
+@pytest.mark.usefixtures("in_kernels")
+def test_a_residual_that_is_the_norms_own_input():
+    def block(m, x):
+        x = m.first(x)
+        x = m.second(m.norm(x).relu()) + x
+        return m.norm(x) + x
+
+    graph = check(Model(block, first=conv(), second=conv(), norm=nn.GroupNorm(1, 4)), maps())
+    assert parts(graph)[1] == NORMALISED | {"then bias", "then residual", "then statistics"}
+
+
+def test_a_shared_norm_updates_its_statistics_in_order():
+    model = Model(
+        lambda m, x: m.norm(m.conv(x)) + m.norm(3 * x), conv=conv(), norm=nn.BatchNorm2d(4)
+    )
+    check(model, maps())
+
+
+@pytest.mark.usefixtures("in_kernels")
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_a_norm_in_eval_is_an_epilogue_or_a_prologue(has_gradients):
+    def block(m, x):
+        return F.relu6(m.after(m.conv(m.before(x).tanh())) / 1.0 + x)
+
+    transposed = nn.ConvTranspose2d(4, 4, 3, padding=1, groups=2)
+    model = Model(block, before=nn.BatchNorm2d(4), conv=transposed, after=nn.BatchNorm2d(4))
+    with torch.set_grad_enabled(has_gradients):
+        graph = check(model.eval(), maps() / 4)
+    assert parts(graph) == [NORMALISED | {"then bias", "then residual", "then activation"}]
+
+
+@pytest.mark.usefixtures("in_kernels")
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_activations_ahead_and_a_residual_after(has_gradients):
+    def block(m, x):
+        y = m.first(F.leaky_relu(x, 0.1))
+        return m.second(y * torch.sigmoid(y)) + x
+
+    model = Model(block, first=conv(dims=1), second=conv(dims=1, padding=2, dilation=2))
+    with torch.set_grad_enabled(has_gradients):
+        graph = check(model, maps(1))
+    last = {"then bias", "then residual"}
+    training = [{"activation"}, {"shift", "activation"} | last]
+    inference = [{"activation", "then bias", "then activation"}, last]
+    assert parts(graph) == (training if has_gradients else inference)
+
+
+@pytest.mark.usefixtures("in_kernels")
+@pytest.mark.parametrize("width", [1, 3])
+def test_concatenation(width):
+    model = Model(
+        lambda m, x: m.second(torch.cat((m.first(x), x), 1)),
+        first=conv(outputs=width),
+        second=conv(4 + width),
+    )
+    graph = check(model, maps())
+    assert "beside" in parts(graph)[1]
+    assert "cat" not in operations(graph)
+
+
+@pytest.mark.usefixtures("in_kernels")
+@pytest.mark.parametrize(("axis", "groups"), [(2, 1), (1, 2)])
+def test_other_concatenations_stay(axis, groups):
+    layer = conv(8 // axis, groups=groups)
+    graph = check(Model(lambda m, x: m.conv(torch.cat((x, -x), axis)), conv=layer), maps())
+    assert "cat" in operations(graph)
+
+
+@pytest.mark.usefixtures("in_kernels")
+@pytest.mark.parametrize("is_training", [False, True])
+def test_squeeze_and_excite(is_training):
+    def block(m, x):
+        x = F.silu(m.norm(m.first(x)))
+        gate = m.excite(F.adaptive_avg_pool2d(x, 1).flatten(1)).sigmoid().view(-1, 4, 1, 1)
+        return m.last(x * gate.expand_as(x))
+
+    layers = {"first": conv(groups=4), "excite": nn.Linear(4, 4), "last": conv(taps=1)}
+    model = Model(block, norm=nn.BatchNorm2d(4), **layers).train(is_training)
+    with torch.set_grad_enabled(is_training):
+        first, last = parts(graph := check(model, maps()))
+    assert "then statistics" in first
+    assert last == {"gate", "then bias"} | (NORMALISED if is_training else set())
+    assert "adaptive_avg_pool2d" not in operations(graph)
+
+
+def as_in_wan(m, x):
+    return (
+        F.normalize(x.to(torch.promote_types(x.dtype, torch.float32)), dim=1) * 2.0 * m.gain + 0.0
+    )
+
+
+def as_in_convnext(m, x):
+    mean = x.mean(1, keepdim=True)
+    variance = (x - mean).pow(2).mean(1, keepdim=True)
+    return m.gain * ((x - mean) / torch.sqrt(variance + 1e-6)) + m.norm.bias[:, None, None]
+
+
+@pytest.mark.usefixtures("in_kernels")
+@pytest.mark.parametrize(
+    "norm",
+    [
+        as_in_wan,
+        as_in_convnext,
+        lambda m, x: x * torch.rsqrt(x.square().mean(1, keepdim=True) + 1e-5),
+        lambda m, x: m.norm(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2),
+    ],
+    ids=["normalize", "spelt out", "rms", "layer_norm"],
+)
+def test_a_norm_over_channels(norm):
+    def block(m, x):
+        return m.last(F.silu(norm(m, m.first(x)))) + 0 * (
+            m.gain.sum() + m.norm(x[0, :, 0, 0]).sum()
+        )
+
+    gain = nn.Parameter(torch.ones(4, 1, 1))
+    model = Model(block, first=conv(), last=conv(), norm=nn.LayerNorm(4), gain=gain)
+    first, last = fused_layers(graph := check(model, maps()))
+    assert first.epilogue.statistics is stages.Statistics.PIXELS
+    assert last.prologue.pixel_scale is not None
+    assert not {"mean", "linalg_vector_norm", "silu"} & set(operations(graph))
