@@ -15,10 +15,10 @@ from torch import Tensor
 
 from faltung.conv.fused import forms, passes
 from faltung.conv.fused.passes import FusedPass
-from faltung.conv.problem import Pass, Problem, Request
+from faltung.conv.problem import Geometry, Pass, Problem, Request
 from faltung.fusion.activations import IDENTITY
 from faltung.fusion.stages import Epilogue, Prologue, Slope, Statistics
-from faltung.runtime.layout import Operand, in_format
+from faltung.runtime.layout import Operand, Shape, in_format
 
 _REVERSE = {Pass.FPROP: Pass.DGRAD, Pass.DGRAD: Pass.FPROP}
 _COEFFICIENTS = ("mean", "scale", "pixel_scale", "shift", "gate")
@@ -81,12 +81,14 @@ def divisions(problem: Problem, input_needs_one: bool) -> list[passes.Division]:
         problems = [Problem.of(Pass.WGRAD, geometry, gradient, applied)]
         moved = 2 * applied.bytes * (prologue != Prologue())
     moved += 3 * gradient.bytes * (problem.epilogue.activation != IDENTITY)
-    if input_needs_one:
-        reverse = (_REVERSE[problem.pass_], geometry, gradient, problem.weight)
-        epilogue = _slope(applied, prologue._replace(beside=None))
+    for x in filter(None, (problem.source, prologue.beside)) if input_needs_one else ():
+        epilogue = _slope(x, prologue._replace(beside=None))
         if prologue.gate is not None:  # Its own gradient needs dgrad's plain result.
-            epilogue, moved = Epilogue(), moved + 2 * applied.bytes
-        problems.append(Problem.of(*reverse, applied.is_channels_last)._replace(epilogue=epilogue))
+            epilogue, moved = Epilogue(), moved + 2 * x.bytes
+        part = geometry if prologue.beside is None else _with_input(geometry, x.shape)
+        weight = problem.weight._replace(shape=part.weight_shape)
+        dgrad = Problem.of(_REVERSE[problem.pass_], part, gradient, weight, x.is_channels_last)
+        problems.append(dgrad._replace(epilogue=epilogue))
     pointwise = passes.Division(passes.pointwise_microseconds(moved, problem.device), "torch")
     return [*map(passes.divide, problems), pointwise]
 
@@ -143,14 +145,19 @@ def prologue_gradients(
 def _halves(forward: FusedPass) -> list[FusedPass]:
     """Layers of one input each, whose sums add up to those of the layer with two."""
     request, first, weight, prologue, _ = forward
-    geometry, halves = request.geometry, []
+    halves = []
     for start, x in ((0, first), (first.shape[1], prologue.beside)):
 
         def part(tensor: Tensor, start: int = start, length: int = x.shape[1]) -> Tensor:
             return tensor if tensor.shape[1] == 1 else tensor.narrow(1, start, length)
 
-        some = part(weight)
-        narrow = geometry._replace(input_shape=tuple(x.shape), weight_shape=tuple(some.shape))
+        narrow = request._replace(geometry=_with_input(request.geometry, tuple(x.shape)))
         own = forms.mapped(part, prologue._replace(beside=None))
-        halves.append(FusedPass(request._replace(geometry=narrow), x, some, own))
+        halves.append(FusedPass(narrow, x, part(weight), own))
     return halves
+
+
+def _with_input(geometry: Geometry, shape: Shape) -> Geometry:
+    """For some of the input channels of a layer of one group."""
+    outputs, _, *taps = geometry.weight_shape
+    return geometry._replace(input_shape=shape, weight_shape=(outputs, shape[1], *taps))

@@ -10,6 +10,8 @@ from faltung.graph import affine, nodes
 from faltung.graph.patterns import steps
 from faltung.graph.patterns.layer import Layer
 
+_LEAST_GAIN = 0.5  # microseconds, so that a stage which no kernel would fuse stays where it is
+
 
 class Takers(NamedTuple):
     """All users of a feature map: convolutions, perhaps behind a gate, and pools for such gates."""
@@ -37,7 +39,7 @@ class Takers(NamedTuple):
 
         The prologue may hold tensors for nodes that do not exist yet.
         """
-        total = 0.0
+        total = -_LEAST_GAIN
         for node in self.layers:
             total += Layer.at(node).microseconds - self._with(node, input, prologue).microseconds
         return total
