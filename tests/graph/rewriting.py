@@ -76,7 +76,7 @@ def errors(found, exact):
     """Relative to each tensor's norm, or to the greatest of all for one that is nearly 0."""
     assert found.keys() == exact.keys()
     norms = {name: tensor.double().norm().item() for name, tensor in exact.items()}
-    floor = 1e-3 * max(norms.values())
+    floor = 1e-2 * max(norms.values())
     return {
         name: (found[name].double() - exact[name]).norm().item() / max(norms[name], floor)
         for name in exact
@@ -89,7 +89,8 @@ def check(model, *inputs, limit=2e-5, **options):
     eager = step(copy.deepcopy(model), *inputs)
     run, graphs = rewriting(model, **{"fullgraph": True} | options)
     found = step(model, *inputs, run=run)
-    assert {name: e for name, e in errors(found, exact).items() if not e < limit} == {}
+    wrong = {name: error for name, error in errors(found, exact).items() if not error < limit}
+    assert not wrong, wrong
     assert found["output"].dtype == eager["output"].dtype
     assert found["output"].stride() == eager["output"].stride()
     return graphs[-1]

@@ -68,12 +68,12 @@ def test_whole_operators():
 def test_what_dynamos_graphs_call():
     def function(x):
         with torch.no_grad(), torch.autocast("cpu"):
-            return torch.ops.aten.neg(F.gelu(x))
+            return torch.ops.aten.neg(nn.GELU()(x))
 
     graphs = []
     torch.compile(function, backend=lambda m, _: graphs.append(m.graph) or m)(torch.ones(1))
     targets = {node.target for node in graphs[0].nodes if node.op == "call_function"}
-    assert targets - {F.gelu, torch.ops.aten.neg} == set(compat.MODE_SWITCHES)
+    assert targets - {F.gelu, torch.ops.aten.neg, compat.log_usage} == set(compat.MODE_SWITCHES)
     assert {F.gelu.__module__, torch.ops.aten.neg.__module__} <= set(compat.OPERATOR_MODULES)
     assert compat.InductorBackend("reduce-overhead", None, None).config["triton.cudagraphs"]
 

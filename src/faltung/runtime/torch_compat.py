@@ -147,6 +147,7 @@ _included_keys = _find("torch:_C._dispatch_tls_local_include_set", _fail)
 _excluded_keys = _find("torch:_C._dispatch_tls_local_exclude_set", _fail)
 symbolic_kernels = _find("torch._dispatch.python:enable_python_dispatcher", _fail)
 InductorBackend = _find("torch:_TorchCompileInductorWrapper", _fail)
+log_usage = _find("torch:_C._log_api_usage_once")  # A model that makes a module records it.
 OPERATOR_MODULES = (  # of the functions that are bindings of operators
     *(f"torch._C._{name}" for name in ("nn", "linalg", "fft", "special")),
     *(f"torch._ops.{name}" for name in ("aten", "faltung")),

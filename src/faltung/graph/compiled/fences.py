@@ -19,7 +19,7 @@ from faltung.graph import layouts, nodes
 from faltung.graph.compiled import operators, overwrites
 from faltung.graph.compiled.overwrites import Memory
 from faltung.graph.patterns import editing
-from faltung.runtime import memory
+from faltung.runtime import memory, torch_compat
 from faltung.runtime.layout import Operand
 
 _aten = torch.ops.aten
@@ -60,6 +60,7 @@ def _is_tensor(node: Node) -> bool:
 
 def _is_opaque(node: Node) -> bool:
     is_harmless = node.target is operator.getitem and not _is_tensor(node.all_input_nodes[0])
+    is_harmless |= node.target is torch_compat.log_usage
     is_harmless = is_harmless or editing.is_known(node) or operators.is_query(node)
     return node.op.startswith("call") and not is_harmless
 

@@ -76,7 +76,7 @@ def ahead_of(layers: Iterable[Node]) -> dict[Node, list[Node]]:
 
 
 def readers(node: Node, region: dict[Node, list[Node]]) -> list[Node]:
-    return [user for user in node.users if node in region.get(user, ())]
+    return [user for user in node.users if has_two_formats(node) and node in region.get(user, ())]
 
 
 def turned(tensor: Tensor) -> Tensor:
