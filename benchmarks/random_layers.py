@@ -1,10 +1,11 @@
 """Record a sweep of random layers, to fit the estimates to or to judge them by.
 
-    python benchmarks/random_layers.py DEVICE SEED COUNT RESULTS.json [depthwise]
+    python benchmarks/random_layers.py DEVICE SEED COUNT RESULTS.json [depthwise | narrow]
 
 Half of the layers are those of published networks, at any batch size. The others are drawn from
 the sizes that such networks use. An even seed takes other networks than an odd one. With
-`depthwise`, all are drawn, and have one input channel in each group.
+`depthwise`, all are drawn, and have one input channel in each group. With `narrow`, they have few
+channels, mostly on large feature maps.
 """
 
 import functools
@@ -30,10 +31,10 @@ _NETWORKS = (
 _CHANNELS = (1, 2, 3, 4, 8, 12, 16, 20, 24, 32, 32, 40, 48, 64, 64, 80, 96, 128, 128, 192, 256)
 _CHANNELS += (384, 512)
 # Multiply-adds, and elements of input and output. Smaller layers take as long as any launch.
-_LIMITS = {"cuda": (2e6, 6e10, 2e8), "cpu": (2e5, 2e9, 1e7)}
+_LIMITS = {"cuda": (2e6, 2e11, 4e8), "cpu": (2e5, 2e9, 1e7)}
 
 
-def draws(device: str, seed: int, is_depthwise: bool = False) -> Iterator[tuple[Layer, str, Pass]]:
+def draws(device: str, seed: int, kind: str = "") -> Iterator[tuple[Layer, str, Pass]]:
     """Endlessly: a pass in a layout, for which there is a choice."""
     draw = random.Random(seed)
     published = functools.cache(
@@ -43,8 +44,8 @@ def draws(device: str, seed: int, is_depthwise: bool = False) -> Iterator[tuple[
     )
     least, most, elements = _LIMITS[device]
     while True:
-        if is_depthwise:
-            layer = _depthwise(draw)
+        if kind:
+            layer = {"depthwise": _depthwise, "narrow": _narrow}[kind](draw)
         elif draw.random() < 0.5:
             layer = draw.choice(published(draw.choice(_NETWORKS[seed % 2].split())))
         else:
@@ -81,6 +82,18 @@ def _depthwise(draw: random.Random) -> Layer:
     )
 
 
+def _narrow(draw: random.Random) -> Layer:
+    dims = draw.choice((1, 2, 2, 3, 3))
+    side = round(2 ** draw.uniform(*{1: (10, 17), 2: (4.5, 10), 3: (4, 7.2)}[dims]))
+    side = side if draw.random() < 0.25 else side // 8 * 8
+    taps = draw.choice({1: (3, 7, 11), 2: (1, 3, 3, 3, 3, 5), 3: (1, 3, 3, 3, 3)}[dims])
+    stride = 2 if taps > 1 and draw.random() < 0.15 else 1
+    dilation = draw.choice((1, 3, 5)) if dims == stride == 1 else 1
+    inputs = draw.choice((1, 3, 8, 16, 16, 24, 32, 32, 32, 48, 64, 64, 64, 96, 128, 128, 192, 256))
+    outputs = draw.choice((inputs,) * 4 + (4, 16, 32, 32, 64, 64, 128, 256)) if inputs > 3 else 32
+    return Layer("random", (1, inputs, *[side] * dims), taps, stride, dilation, outputs=outputs)
+
+
 def _made_up(draw: random.Random) -> Layer:
     dims = draw.choice((1, 2, 2, 2, 2, 3))
     side = round(2 ** draw.uniform(*{1: (6, 14), 2: (2.5, 8.5), 3: (2.5, 6.5)}[dims]))
@@ -101,9 +114,7 @@ if __name__ == "__main__":
         sys.exit(__doc__)
     device, seed, count, path, *kind = sys.argv[1:]
     settings, rows = results.Settings(torch.device(device)), []
-    for _, (layer, *only) in zip(
-        range(int(count)), draws(device, int(seed), bool(kind)), strict=False
-    ):
+    for _, (layer, *only) in zip(range(int(count)), draws(device, int(seed), *kind), strict=False):
         rows += cost_sweep.measure(layer, settings, [tuple(only)])
     described = {"device": machine.device_name(settings.device), **machine.versions()}
     results.save(Path(path), described, settings, rows)

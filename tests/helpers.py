@@ -6,11 +6,14 @@ from typing import NamedTuple
 import torch
 
 import faltung
-from faltung.conv import reference
-from faltung.conv.problem import Geometry, Pass
+from faltung.conv import reference, select
+from faltung.conv.problem import Geometry, Pass, Problem
+from faltung.fusion import stages
 from faltung.fusion.activations import Activation
+from faltung.fusion.stages import Epilogue, Prologue, Slope
 from faltung.runtime import cache
 from faltung.runtime.borders import PADDING_MODES
+from faltung.runtime.layout import Operand
 
 
 class Backend(NamedTuple):
@@ -30,6 +33,7 @@ BACKENDS = {
     "emulated": Backend("emulated", "cpu", GPU_DTYPES),
     "cuda": Backend("cuda", "cuda", GPU_DTYPES),
 }
+NO_PROLOGUE, NO_EPILOGUE = Prologue(), Epilogue()
 LAYOUTS = ("first", "last", "batch last", "sliced", "offset first", "offset last")
 
 
@@ -154,3 +158,29 @@ def check_passes(layer, device, algorithm="depthwise"):
     operands = {Pass.DGRAD: (gradient, weight), Pass.WGRAD: (input, gradient)}
     for result, (pass_, pair) in zip(results, operands.items(), strict=True):
         assert_close(result, reference.compute(pass_, geometry, *pair), pass_, algorithm)
+
+
+def run_fused(
+    algorithm, pass_, layer, source, other, prologue=NO_PROLOGUE, epilogue=NO_EPILOGUE, dtype=None
+):
+    """The stages hold tensors."""
+    tensors = []
+
+    def described(stage):
+        if torch.is_tensor(stage):
+            tensors.append(stage)
+            return Operand.at(stage)
+        is_stage = isinstance(stage, Prologue | Slope | Epilogue)
+        return stage._make(map(described, stage)) if is_stage else stage
+
+    problem = Problem.of(pass_, layer.geometry, Operand.at(source), Operand.at(other))
+    problem = problem._replace(epilogue=described(epilogue), prologue=described(prologue))
+    problem = problem.with_layouts(
+        problem.source, problem.result._replace(dtype=dtype or other.dtype)
+    )
+    names = [*stages.operands(problem.epilogue), *stages.operands(problem.prologue, "prologue_")]
+    named = dict(zip(names, tensors, strict=True))
+    select.select(problem, algorithm)
+    return select.build(algorithm, problem)(
+        source, other, *map(named.get, list(problem.arguments)[2:])
+    )

@@ -5,16 +5,14 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Layer, assert_close
+from helpers import Layer, assert_close, run_fused
 from torch import nn
 
 import faltung
 from faltung.conv import ConvOptions, PreparedConv, reference, select
-from faltung.conv.problem import Pass, Problem
-from faltung.fusion import stages
+from faltung.conv.problem import Pass
 from faltung.fusion.activations import DEFINITIONS, Activation
 from faltung.fusion.stages import Epilogue, Prologue, Slope, Statistics
-from faltung.runtime.layout import Operand
 
 MODULES = [
     *(nn.ReLU(), nn.ReLU6(), nn.LeakyReLU(), nn.LeakyReLU(0.2), nn.LeakyReLU(-3), nn.Sigmoid()),
@@ -22,7 +20,6 @@ MODULES = [
     *(nn.ELU(0.3), nn.Tanh(), nn.Mish(), nn.Identity()),
 ]
 EXTREMES = [math.nan, 1e30, -1e30, 88.0, -88.0, 200.0, -200.0, 0.0]
-NO_PROLOGUE, NO_EPILOGUE = Prologue(), Epilogue()
 SMALL = torch.logspace(-20, 0, 100)
 VALUES = torch.cat([torch.linspace(-30, 30, 392), SMALL, -SMALL, torch.tensor(EXTREMES)])
 
@@ -117,32 +114,6 @@ def test_an_activation_may_make_integers_floats():
     assert faltung.conv1d(ones, ones, activation="sigmoid") == torch.tensor(2).sigmoid()
 
 
-def run(
-    algorithm, pass_, layer, source, other, prologue=NO_PROLOGUE, epilogue=NO_EPILOGUE, dtype=None
-):
-    """The stages hold tensors."""
-    tensors = []
-
-    def described(stage):
-        if torch.is_tensor(stage):
-            tensors.append(stage)
-            return Operand.at(stage)
-        is_stage = isinstance(stage, Prologue | Slope | Epilogue)
-        return stage._make(map(described, stage)) if is_stage else stage
-
-    problem = Problem.of(pass_, layer.geometry, Operand.at(source), Operand.at(other))
-    problem = problem._replace(epilogue=described(epilogue), prologue=described(prologue))
-    problem = problem.with_layouts(
-        problem.source, problem.result._replace(dtype=dtype or other.dtype)
-    )
-    names = [*stages.operands(problem.epilogue), *stages.operands(problem.prologue, "prologue_")]
-    named = dict(zip(names, tensors, strict=True))
-    select.select(problem, algorithm)
-    return select.build(algorithm, problem)(
-        source, other, *map(named.get, list(problem.arguments)[2:])
-    )
-
-
 @pytest.fixture(params=["depthwise", "winograd", "implicit_gemm", "torch"])
 def case(request, backend):
     """An algorithm, a layer that it takes, and a source of random tensors."""
@@ -171,7 +142,7 @@ def test_a_norm_an_activation_and_a_gate_before_and_the_next_statistics_after(ca
         mean.float(), factor, shift=shift[:, None, None], activation=Activation("silu"), gate=gate
     )
     epilogue = Epilogue(scale, bias, residual, Activation("tanh"), statistics=Statistics.CHANNELS)
-    y, means, squares = run(algorithm, Pass.FPROP, layer, x, w, prologue, epilogue)
+    y, means, squares = run_fused(algorithm, Pass.FPROP, layer, x, w, prologue, epilogue)
 
     normed = (
         F.silu(F.instance_norm(x.double(), weight=gain.double(), bias=shift.double(), eps=0)) * gate
@@ -199,13 +170,13 @@ def test_the_backward_pass_of_a_norm_and_its_activation(case, statistics):
     mean, inverse = mean.detach().float(), variance.detach().rsqrt().float()
     prologue = Prologue(mean, gain, inverse, activation=Activation("gelu"))
     epilogue = Epilogue(slope=Slope(x, prologue), statistics=statistics)
-    dz, first, second = run(algorithm, Pass.DGRAD, layer, dy, w, epilogue=epilogue)
+    dz, first, second = run_fused(algorithm, Pass.DGRAD, layer, dy, w, epilogue=epilogue)
     share = -inverse * mean.numel() / x.numel() * (gain if statistics is Statistics.CHANNELS else 1)
     gradient = Prologue(None, gain, inverse, x, mean, share * second * inverse**2, share * first)
     torch.testing.assert_close(gradient.apply(dz), expected.float(), rtol=1e-3, atol=1e-3)
 
     if algorithm != "winograd":
-        result = run(algorithm, Pass.WGRAD, layer, x, dy, prologue)
+        result = run_fused(algorithm, Pass.WGRAD, layer, x, dy, prologue)
         assert_close(result, reference.compute(Pass.WGRAD, layer.geometry, normed, dy), Pass.WGRAD)
 
 
@@ -215,7 +186,7 @@ def test_a_prologue_of_two_narrow_inputs_and_statistics_for_each_pixel(case):
     w = random(*layer.geometry.weight_shape)
     prologue = Prologue(other=other, activation=Activation("silu"))
     epilogue = Epilogue(statistics=Statistics.PIXELS)
-    results = run(algorithm, Pass.FPROP, layer, x, w, prologue, epilogue)
+    results = run_fused(algorithm, Pass.FPROP, layer, x, w, prologue, epilogue)
     y = F.conv2d(F.silu(x.double() + other), w.double(), padding=1, groups=layer.groups).float()
     variance, mean = torch.var_mean(y, 1, correction=0, keepdim=True)
     torch.testing.assert_close(results, (y, mean, 4 * variance), rtol=1e-4, atol=1e-4)
@@ -227,7 +198,9 @@ def test_two_inputs_side_by_side(case):
     prologue = Prologue(scale=random(4, 1, 1), beside=skip)
     joined = torch.cat([x, skip], 1) * prologue.scale
     expected = reference.compute(Pass.FPROP, layer.geometry, joined, w)
-    assert_close(run(algorithm, Pass.FPROP, layer, x, w, prologue), expected, algorithm=algorithm)
+    assert_close(
+        run_fused(algorithm, Pass.FPROP, layer, x, w, prologue), expected, algorithm=algorithm
+    )
 
 
 def test_each_operand_has_its_own_type(case):
@@ -235,7 +208,7 @@ def test_each_operand_has_its_own_type(case):
     x, w = random(2, 4, 6, 7).bfloat16(), random(*layer.geometry.weight_shape)
     bias, residual = random(4), random(2, 4, 6, 7).half()
     epilogue = Epilogue(bias=bias, residual=residual, activation=Activation("relu"))
-    result = run(algorithm, Pass.FPROP, layer, x, w, epilogue=epilogue, dtype=torch.float16)
+    result = run_fused(algorithm, Pass.FPROP, layer, x, w, epilogue=epilogue, dtype=torch.float16)
     assert result.dtype == torch.float16
     assert_close(result, reference.compute(Pass.FPROP, layer.geometry, x, w, *epilogue[1:4]))
 

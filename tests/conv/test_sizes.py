@@ -1,5 +1,7 @@
 """Sizes at which launch limits and 32-bit arithmetic give out."""
 
+import itertools
+
 import pytest
 import torch
 from helpers import Layer, assert_close, check_passes
@@ -65,29 +67,36 @@ def test_strides_past_2_to_the_31(backend, algorithm):
     assert_close(output, reference.compute(Pass.FPROP, layer.geometry, input, weight))
 
 
+HUGE = {  # the input's shape, the taps, and the outputs for each input
+    "bytes": ((1, 32, 400, 384, 256), 3, 1),
+    "exactly": ((2, 16, 2**13, 2**13), 7, 1),
+    "one plane": ((1, 2, 2**16 + 8, 2**15), 3, 1),
+    "one row": ((1, 1, 2**31 + 24), 4, 1),
+    "output alone": ((1, 8, 9000, 8192), 3, 4),
+}
+
+
 @pytest.mark.gpu
 @pytest.mark.large
-@pytest.mark.parametrize("algorithm", ["depthwise", "implicit_gemm"])
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize(
-    ("shape", "taps", "outputs"),
+    ("case", "algorithm"),
     [
-        ((1, 32, 400, 384, 256), 3, 1),
-        ((2, 16, 2**13, 2**13), 7, 1),
-        ((1, 2, 2**16 + 8, 2**15), 3, 1),
-        ((1, 1, 2**31 + 24), 4, 1),
-        ((1, 8, 9000, 8192), 3, 4),
+        *itertools.product(HUGE, ["depthwise", "implicit_gemm"]),
+        *itertools.product(["bytes", "exactly", "output alone"], ["direct"]),
     ],
-    ids=["bytes", "exactly", "one plane", "one row", "output alone"],
 )
-def test_both_ends_of_2_to_the_31(shape, taps, outputs, channels_last, algorithm):
+def test_both_ends_of_2_to_the_31(case, algorithm, channels_last):
     """All is zero but the ends of the first spatial axis, so a small layer is the reference."""
+    shape, taps, outputs = HUGE[case]
     batch, groups, _, *others = shape
     end = 16
     layer = Layer(
         (2 * end, *others), taps, padding=((taps // 2, (taps - 1) // 2),) * len(shape[2:])
     )
     layer.batch, layer.groups, layer.outputs, layer.dtype = batch, groups, outputs, torch.bfloat16
+    if algorithm == "direct":
+        layer.groups, layer.inputs, layer.outputs = 1, groups, groups * outputs
     geometry = layer.geometry
 
     def ends(tensor):

@@ -31,6 +31,22 @@ WIDE = (
     Layer("resnet-7", (128, 512, 7, 7), 3, outputs=512),
     Layer("vae-128", (4, 512, 128, 128), 3, outputs=512),
 )
+# Few channels on large feature maps. A sequence is one row, as which cuDNN takes it channels last.
+NARROW = (
+    Layer("unet3d-16", (2, 16, 128, 128, 128), 3, outputs=16),
+    Layer("unet3d-64-32", (2, 64, 128, 128, 128), 3, outputs=32),
+    Layer("unet3d-64", (2, 64, 64, 64, 64), 3, outputs=64),
+    Layer("unet3d-48", (2, 48, 96, 128, 160), 3, outputs=48),
+    Layer("unet3d-48-ragged", (2, 48, 93, 141, 150), 3, outputs=48),
+    Layer("unet3d-down", (2, 32, 128, 128, 128), 3, 2, outputs=64),
+    Layer("wan-96", (1, 96, 4, 480, 832), 3, outputs=96),
+    Layer("unet2d-32", (16, 32, 512, 512), 3, outputs=32),
+    Layer("esrgan-96-32", (16, 96, 256, 256), 3, outputs=32),
+    Layer("unet2d-64", (16, 64, 256, 256), 3, outputs=64),
+    Layer("vocoder-32", (8, 32, 1, 204_800), (1, 11), dilation=(1, 5), outputs=32),
+    Layer("vocoder-64", (8, 64, 1, 102_400), (1, 7), dilation=(1, 3), outputs=64),
+    Layer("vae-128-wide", (1, 128, 1024, 1024), 3, outputs=128),
+)
 LAYERS = (*_FEW_CHANNELS, *_GROUPED, *_VOLUMES)
 
 
@@ -48,6 +64,7 @@ def tasks(settings: Settings, algorithm: str = "auto") -> list[Task]:
         return []
     chosen = [each for layer in LAYERS for each in in_each_precision(layer)]
     wide = [layer._replace(dtype=bfloat16) for layer in WIDE]
+    chosen += [layer._replace(dtype=bfloat16) for layer in NARROW]
     chosen = [layer._replace(algorithm=algorithm) for layer in chosen + wide]
     chosen += [each._replace(name=f"{each.name}-own", algorithm="implicit_gemm") for each in wide]
     return layers.tasks(layers.measure, chosen, settings)

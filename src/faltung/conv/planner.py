@@ -34,8 +34,11 @@ def divide(algorithm: Algorithm, problem: Problem, machine: Machine) -> Division
     fusible, dtype = algorithm.fuses(problem, machine), problem.dtype
     folds_border = problem.pass_ == Pass.DGRAD and problem.geometry.border != Border.CONSTANT
     folds_border &= "border" not in fusible
-    fused, rest = problem.epilogue.split(() if folds_border else fusible, dtype)
+    fusible = () if folds_border else fusible
+    fused, rest = problem.epilogue.split(fusible, dtype)
     source, result = problem.source, problem.result._replace(dtype=dtype)
+    if "types" in fusible and not rest.parts:
+        result = problem.result
     before = None
     if "prologue" not in fusible and (problem.prologue != Prologue() or source.dtype != dtype):
         before, problem = problem.prologue, problem._replace(prologue=Prologue())

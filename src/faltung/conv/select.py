@@ -10,7 +10,7 @@ import torch
 
 from faltung.conv import autotune, planner
 from faltung.conv.algorithms import ALGORITHMS
-from faltung.conv.problem import ROLES, Mode, Pass, Problem
+from faltung.conv.problem import ROLES, Mode, Problem
 from faltung.errors import ArgumentError
 from faltung.runtime import cache, executor, machines
 from faltung.runtime.derived import DerivedWeights
@@ -110,7 +110,7 @@ def derivatives(problem: Problem, algorithm: str) -> dict[str, tuple[Problem, st
         if pass_ != problem.pass_:
             operands = (getattr(problem, source), getattr(problem, other))
             derivative = Problem.of(pass_, problem.geometry, *operands)._replace(mode=problem.mode)
-            named = ALGORITHMS.get(algorithm) if pass_ == Pass.WGRAD else None
+            named = ALGORITHMS.get(algorithm)
             has_none = named and named.supports(derivative, machine).reason
             found[result] = (derivative, "auto" if has_none else algorithm)
     return found

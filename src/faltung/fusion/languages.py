@@ -91,6 +91,9 @@ def _multiply_add(left: Any, right: Any, addend: float) -> Any:
 CPU = _Vectors()
 _PLAIN = {"same": "{}", "/": "__fdividef({}, {})"}
 CUDA = _Source("{!r}f", where="({} ? {} : {})", exp="expf({})", erf="erff({})", **_PLAIN)
+# For values that are rounded to TF32 or to 16 bits next.
+_QUICK = {"same": "{}", "/": "quick_quotient({}, {})", "exp": "quick_exp({})"}
+QUICK_CUDA = _Source("{!r}f", where="({} ? {} : {})", erf="erff({})", **_QUICK)
 TRITON = _Source(
     "{!r}", same="{}", where="tl.where({}, {}, {})", exp="tl.exp({})", erf="tl.erf({})"
 )

@@ -95,10 +95,14 @@ class Epilogue(NamedTuple):
         return {k: v for k, v in self._asdict().items() if v is not None and v != IDENTITY}
 
     def split(self, fusible: Collection[str], dtype: torch.dtype) -> tuple["Epilogue", "Epilogue"]:
-        """The longest beginning that a kernel for `dtype` can fuse, and the rest."""
+        """The longest beginning that a kernel can fuse, and the rest.
+
+        Its operands must have `dtype`, unless "types" is among what is `fusible`.
+        """
         fused, rest = dict[str, Any](), dict[str, Any]()
         for name, part in self.parts.items():
-            fits = name in fusible and getattr(part, "dtype", dtype) == dtype
+            fits = "types" in fusible or getattr(part, "dtype", dtype) == dtype
+            fits &= name in fusible
             (fused if fits and not rest else rest)[name] = part
         return Epilogue(**fused), Epilogue(**rest)
 

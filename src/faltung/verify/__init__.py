@@ -7,6 +7,8 @@ from random import Random
 
 import torch
 
+from faltung.runtime import machines
+from faltung.runtime.machines import HOPPER
 from faltung.verify import bits, filters, layers
 from faltung.verify.trial import Script, Trial
 
@@ -14,6 +16,7 @@ _DRAWS: dict[str, Callable[[Script], Trial]] = {
     "depthwise": functools.partial(layers.draw, layers.DEPTHWISE),
     "winograd": functools.partial(layers.draw, layers.WINOGRAD),
     "implicit_gemm": functools.partial(layers.draw, layers.DENSE),
+    "direct": functools.partial(layers.draw, layers.DIRECT),
     "local": functools.partial(layers.draw, layers.LOCAL),
     "filter": filters.draw,
     "binary": bits.draw,
@@ -22,7 +25,9 @@ _DRAWS: dict[str, Callable[[Script], Trial]] = {
 
 def kinds(device: torch.device) -> list[str]:
     """Those that have kernels there."""
-    return [kind for kind in _DRAWS if device.type == "cuda" or kind != "implicit_gemm"]
+    machine = machines.describe(device)
+    has = {"implicit_gemm": device.type == "cuda", "direct": machine[0] == HOPPER.architecture}
+    return [kind for kind in _DRAWS if has.get(kind, True)]
 
 
 def trials(chosen: Sequence[str], seed: int, device: torch.device) -> Iterator[tuple[str, Trial]]:

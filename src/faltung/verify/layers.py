@@ -33,6 +33,8 @@ WINOGRAD = Kind(
     "winograd", (1,), (*_MIXED, *[(160, 130), (256, 200), (300, 390)] * 3), {2: (40, 3)}
 )
 DENSE = Kind("implicit_gemm", (1, 1, 2, 5), _MIXED, {1: (200, 9), 2: (30, 7), 3: (10, 4)})
+_NARROW = tuple((i, o) for i in (3, 8, 16, 21, 32, 64, 96) for o in (2, 8, 20, 32, 48, 128))
+DIRECT = Kind("direct", (1,), _NARROW, {1: (1200, 11), 2: (150, 5), 3: (22, 3)})
 LOCAL = Kind("implicit_gemm", (1, 1, 2), _MIXED, {1: (30, 7), 2: (8, 4), 3: (3, 3)}, True)
 _ACTIVATIONS = (None, None, None, None, *list(DEFINITIONS)[1:])
 
@@ -43,7 +45,7 @@ def draw(kind: Kind, script: Script) -> Trial:
     if script.is_gpu and kind != WINOGRAD:
         dtype = script.pick(torch.float32, torch.float16, torch.bfloat16)
         if dtype == torch.float32 and kind != DEPTHWISE:
-            allows_tf32 = script.pick(False, True)
+            allows_tf32 = script.pick(False, True) or kind == DIRECT
             script.lines.append(f"torch.backends.cudnn.allow_tf32 = {allows_tf32}")
     script.tensor("input", geometry.input_shape, dtype)
     script.tensor("weight", geometry.full_weight_shape, dtype)
@@ -119,6 +121,8 @@ def _geometry(kind: Kind, script: Script) -> Geometry:
         stride, dilation = script.pick(1, 1, 1, 2, 3), script.pick(1, 1, 1, 1, 2)
         if is_plain:
             taps, stride, dilation = 3 if kind == WINOGRAD else taps, 1, 1
+        if kind == DIRECT and stride > 1:  # Each phase of the stride needs a tap.
+            taps, stride, dilation = max(taps, 2), 2, 1
         most = taps if border == Border.CONSTANT else min(taps, size - 1)
         before, after = (script.random.randint(0, most) for _ in range(2))
         size = max(size, reach(taps, dilation) - before - after)

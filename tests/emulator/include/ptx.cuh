@@ -13,6 +13,7 @@
 #include <cstring>
 #include <deque>
 #include <functional>
+#include <numeric>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -90,6 +91,13 @@ inline void forget_memory() {}
 template <class Value> Value load_read_only(const Value* address) { return *address; }
 inline int opaque(int value) { return value; }
 template <class Value> Value load_or_zeros(const Value* address, bool wanted) { return wanted ? *address : Value(); }
+template <class Value> Value load_now_or_zeros(const Value* address, bool wanted) { return load_or_zeros(address, wanted); }
+template <class Value> void store_if(Value* address, Value value, bool wanted) { if (wanted) *address = value; }
+inline void store_or_zeros(void* shared, const unsigned (&words)[4], bool wanted) { wanted ? memcpy(shared, words, 16) : memset(shared, 0, 16); }
+inline char* advanced(char* address, unsigned count, unsigned bytes) { return address + (size_t)count * bytes; }
+inline unsigned unknown(unsigned value) { return value; }
+inline float quick_exp(float x) { return std::exp(x); }
+inline float quick_quotient(float a, float b) { return a / b; }
 template <class Value> Value* settled(Value* address) { return address; }
 
 template <int bytes>
@@ -103,6 +111,10 @@ inline long long __double_as_longlong(double value) { return __builtin_bit_cast(
 inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+
+inline unsigned rounded_to_tf32(float value) {
+  return std::isnan(value) ? 0x7fffe000u : (__float_as_uint(value) + 0x1000) & 0xffffe000u;
+}
 
 // These copies arrive as late as they may, so that a missing wait shows.
 namespace emulator {

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Protocol
 
-from faltung.conv.algorithms import depthwise, implicit_gemm, vendor, winograd
+from faltung.conv.algorithms import depthwise, direct, implicit_gemm, vendor, winograd
 from faltung.conv.cost import Cost
 from faltung.conv.problem import Problem
 from faltung.conv.verdict import Verdict
@@ -17,7 +17,8 @@ class Algorithm(Protocol):
     def supports(self, problem: Problem, machine: Machine) -> Verdict: ...
 
     def fuses(self, problem: Problem, machine: Machine) -> Collection[str]:
-        """Fields of the `Epilogue`, "prologue", and "border" if its dgrad folds in any border.
+        """Fields of the `Epilogue`, "prologue", "border" if its dgrad folds in any border, and
+        "types" if the epilogue's operands and the result may differ in type from the products.
 
         The next three are given the problem without what it does not fuse.
         """
@@ -34,6 +35,7 @@ ALGORITHMS: dict[str, Algorithm] = {
     "depthwise": depthwise,
     "winograd": winograd,
     "implicit_gemm": implicit_gemm,
+    "direct": direct,
     "torch": vendor,
 }
 NAMES = ("auto", *ALGORITHMS)

@@ -108,10 +108,11 @@ def knows(architecture: str) -> bool:
 def machine_code(program: Program, architecture: str) -> bytes:
     """The cubin of `program` for an architecture such as "sm_90", from the disk cache if there."""
     key = (program.source, architecture, version(), disk_cache.fingerprint("**/*.cu", "**/*.cuh"))
-    return disk_cache.fetch(program.name, key, lambda: _compile(program, architecture))
+    return disk_cache.fetch(program.name, key, lambda: compiled(program, architecture)[0])
 
 
-def _compile(program: Program, architecture: str) -> bytes:
+def compiled(program: Program, architecture: str) -> tuple[bytes, str]:
+    """The cubin, and the compiler's warnings."""
     from cuda.bindings import nvrtc
 
     options = [
@@ -125,12 +126,12 @@ def _compile(program: Program, architecture: str) -> bytes:
     _, handle = nvrtc.nvrtcCreateProgram(program.source.encode(), b"program.cu", 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), [o.encode() for o in options])
+        log = bytearray(nvrtc.nvrtcGetProgramLogSize(handle)[1])
+        nvrtc.nvrtcGetProgramLog(handle, log)
         if status:
-            log = bytes(nvrtc.nvrtcGetProgramLogSize(handle)[1])
-            nvrtc.nvrtcGetProgramLog(handle, log)
             raise RuntimeError(f"{program.name} did not compile:\n{log.decode()}\n{program.source}")
         cubin = bytes(nvrtc.nvrtcGetCUBINSize(handle)[1])
         nvrtc.nvrtcGetCUBIN(handle, cubin)
-        return cubin
+        return cubin, log.decode().rstrip("\0")
     finally:
         nvrtc.nvrtcDestroyProgram(handle)

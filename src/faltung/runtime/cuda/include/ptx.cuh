@@ -31,6 +31,25 @@ inline unsigned narrow(BFloat16, float low, float high) {
   return word;
 }
 
+// Tensor cores would cut the last 13 bits off.
+inline unsigned rounded_to_tf32(float value) {
+  unsigned word;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(value));
+  return word;
+}
+
+// Within about 1e-6, and with no care for subnormal numbers: two instructions each.
+inline float quick_exp(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.442695041f));
+  return power;
+}
+
+inline float quick_quotient(float numerator, float denominator) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(denominator));
+  return numerator * denominator;
+}
+
 // NaN if either is.
 inline float larger(float a, float b) {
   float result;
@@ -56,22 +75,61 @@ inline int opaque(int value) {
   return value;
 }
 
+// The opposite: what follows from it is worked out here, each time, and takes no registers before.
+inline unsigned unknown(unsigned value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // Loads 2 to 16 bytes if they are `wanted`. From an `if`, the compiler would make a copy under the
 // same condition, and its few predicate registers would then bound the loads in flight.
-template <class Value>
-Value load_or_zeros(const Value* address, bool wanted) {
-  unsigned words[4] = {};
-#define LOAD(type_and_target) \
-  asm("{ .reg .pred wanted; setp.ne.b32 wanted, %5, 0; @wanted ld.global.nc." type_and_target ", [%4]; }" \
-      : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3]) : "l"(address), "r"((int)wanted))
-  if constexpr (sizeof(Value) == 2) LOAD("u16 %0");
-  if constexpr (sizeof(Value) == 4) LOAD("u32 %0");
-  if constexpr (sizeof(Value) == 8) LOAD("v2.u32 {%0, %1}");
-  if constexpr (sizeof(Value) == 16) LOAD("v4.u32 {%0, %1, %2, %3}");
+#define LOAD(kind, type_and_target)                                                                            \
+  asm kind("{ .reg .pred wanted; setp.ne.b32 wanted, %5, 0; @wanted ld.global.nc." type_and_target ", [%4]; }" \
+           : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3]) : "l"(address), "r"((int)wanted))
+#define DEFINE_LOAD(name, kind)                                               \
+  template <class Value>                                                      \
+  Value name(const Value* address, bool wanted) {                             \
+    unsigned words[4] = {};                                                   \
+    if constexpr (sizeof(Value) == 2) LOAD(kind, "u16 %0");                   \
+    if constexpr (sizeof(Value) == 4) LOAD(kind, "u32 %0");                   \
+    if constexpr (sizeof(Value) == 8) LOAD(kind, "v2.u32 {%0, %1}");          \
+    if constexpr (sizeof(Value) == 16) LOAD(kind, "v4.u32 {%0, %1, %2, %3}"); \
+    Value value;                                                              \
+    memcpy(&value, words, sizeof(value));                                     \
+    return value;                                                             \
+  }
+
+DEFINE_LOAD(load_or_zeros, )
+DEFINE_LOAD(load_now_or_zeros, volatile)  // which the compiler does not put off until it is needed
+#undef DEFINE_LOAD
 #undef LOAD
-  Value value;
-  memcpy(&value, words, sizeof(value));
-  return value;
+
+// Stores 2 to 16 bytes if they are `wanted`, without a branch.
+template <class Value>
+void store_if(Value* address, Value value, bool wanted) {
+  unsigned words[4] = {};
+  memcpy(words, &value, sizeof(value));
+#define STORE(type, source)                                                                                     \
+  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %5, 0; @wanted st.global." type " [%4], " source "; }" \
+               ::"r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "l"(address), "r"((int)wanted))
+  if constexpr (sizeof(Value) == 2) STORE("u16", "%0");
+  if constexpr (sizeof(Value) == 4) STORE("u32", "%0");
+  if constexpr (sizeof(Value) == 8) STORE("v2.u32", "{%0, %1}");
+  if constexpr (sizeof(Value) == 16) STORE("v4.u32", "{%0, %1, %2, %3}");
+#undef STORE
+}
+
+// Stores 16 bytes to shared memory, or zeros, in fewer instructions than choosing each word takes.
+inline void store_or_zeros(void* shared, const unsigned (&words)[4], bool wanted) {
+  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %5, 0; @wanted st.shared.v4.u32 [%4], {%0, %1, %2, %3};"
+               "@!wanted st.shared.v4.u32 [%4], {0, 0, 0, 0}; }"
+               ::"r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"((unsigned)__cvta_generic_to_shared(shared)), "r"((int)wanted));
+}
+
+// `address + count * bytes`, in one instruction that the compiler cannot take apart.
+inline char* advanced(char* address, unsigned count, unsigned bytes) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(address) : "r"(count), "r"(bytes));
+  return address;
 }
 
 // Loads 4, 8 or 16 bytes through the read-only (texture) cache. No thread may write them meanwhile.

@@ -9,6 +9,51 @@
 
 #include <scalar.cuh>
 
+constexpr int kWarpgroupSize = 128;
+
+// The shuffle tells the compiler that all lanes agree, so descriptors can stay in uniform registers.
+inline int warpgroup_index() { return __shfl_sync(~0u, threadIdx.x / kWarpgroupSize, 0); }
+
+inline void sync_warpgroup() {
+  asm volatile("bar.sync %0, 128;" ::"r"(threadIdx.x / kWarpgroupSize + 1) : "memory");
+}
+
+// Warpgroups with different roles trade registers. Each role must be one branch to the kernel's end.
+template <int registers, int at_launch>
+void keep_registers() {
+  if constexpr (registers < at_launch) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(registers));
+  if constexpr (registers > at_launch) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(registers));
+}
+
+// As __syncthreads_or, which may not be called from different branches.
+template <int threads>
+bool any_in_block(bool vote) {
+  unsigned any;
+  asm volatile("{ .reg .pred vote; setp.ne.b32 vote, %1, 0; barrier.red.or.pred vote, 15, %2, vote; selp.b32 %0, 1, 0, vote; }"
+               : "=r"(any) : "r"((int)vote), "n"(threads) : "memory");
+  return any;
+}
+
+// A barrier in shared memory, at which some warps arrive and others wait, phase after phase.
+struct Barrier {
+  unsigned long long state;
+
+  unsigned address() const { return __cvta_generic_to_shared(this); }
+
+  void expect(int warps) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(warps) : "memory"); }
+
+  void arrive_as_warp() {
+    __syncwarp();
+    if (threadIdx.x % kWarpSize == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  // Until that phase is over. It must be the current one or the one before.
+  void wait(unsigned phase) const {
+    asm volatile("{ .reg .pred over; again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1; @!over bra again; }"
+                 ::"r"(address()), "r"(phase % 2) : "memory");
+  }
+};
+
 // A descriptor has the address and two strides, from half to half and from block to block. All three
 // count 16 bytes. The last is in a word of its own, which never changes.
 struct SharedMatrix {
@@ -27,16 +72,25 @@ inline void show_shared_to_products() { asm volatile("fence.proxy.async.shared::
 // Comes after the last write to the registers that products will use.
 inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
+inline void end_group_of_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits for all of this warp's groups but the latest `pending`.
+template <int pending>
+void wait_for_groups_of_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(pending) : "memory");
+}
+
 inline void wait_for_products() {
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  end_group_of_products();
+  wait_for_groups_of_products<0>();
 }
 
 // The compiler knows nothing of the wait, and would move a register's reads and writes across it.
-template <int rows, class Word>
-void pin(Word (&words)[rows][4]) {
-  UNROLL for (int i = 0; i < 4 * rows; ++i) {
-    if constexpr (kIsSame<Word, float>) asm volatile("" : "+f"(words[i / 4][i % 4])::"memory");
-    else asm volatile("" : "+r"(words[i / 4][i % 4])::"memory");
+template <int rows, int cols, class Word>
+void pin(Word (&words)[rows][cols]) {
+  UNROLL for (int i = 0; i < rows * cols; ++i) {
+    if constexpr (kIsSame<Word, float>) asm volatile("" : "+f"(words[i / cols][i % cols])::"memory");
+    else asm volatile("" : "+r"(words[i / cols][i % cols])::"memory");
   }
 }
 
@@ -74,3 +128,48 @@ DEFINE_START_PRODUCT(Bits, int, 8, "m64n64k256.s32.b1.b1.and.popc", "", EIGHT_BL
 DEFINE_START_PRODUCT(Bits, int, 16, "m64n128k256.s32.b1.b1.and.popc", "", EIGHT_BLOCKS("+r", 0), EIGHT_BLOCKS("+r", 8))
 DEFINE_START_PRODUCT(Tf32, float, 8, "m64n64k8.f32.tf32.tf32", ", 1, 1", EIGHT_BLOCKS("+f", 0))
 DEFINE_START_PRODUCT(Tf32, float, 16, "m64n128k8.f32.tf32.tf32", ", 1, 1", EIGHT_BLOCKS("+f", 0), EIGHT_BLOCKS("+f", 8))
+
+// ---- Products of any width, whose instruction is spelled out by runtime/cuda/wgmma.py ------------
+
+// A factor in shared memory, made of core matrices: 8 rows of 16 bytes, with no gaps. Those lie
+// `along` the summed axis and `across` it, so many times 16 bytes apart.
+template <int along, int across>
+struct CoreMatrices {
+  unsigned low_word;
+
+  static CoreMatrices at(const void* shared) {
+    return {((unsigned)__cvta_generic_to_shared(shared) & 0x3ffff) >> 4 | along << 16};
+  }
+
+  CoreMatrices after(int rows) const { return {low_word + rows}; }
+  unsigned long long descriptor() const { return low_word | (unsigned long long)across << 32; }
+};
+
+template <int cols> struct WideProduct;
+
+#define DEFINE_WIDE_PRODUCT(cols, instruction, as_they_are, transposed, in0, in1, in2, in3, in4, ...)   \
+  template <>                                                                                           \
+  struct WideProduct<cols> {                                                                            \
+    template <int... strides>                                                                           \
+    static void start(float* sums, CoreMatrices<strides...> left, unsigned long long right, bool adds) { \
+      asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " in2 ", 0;"                                   \
+                   instruction ", " in0 ", " in1 ", adds, 1, 1" as_they_are "; }"                       \
+                   : __VA_ARGS__ : "l"(left.descriptor()), "l"(right), "r"((int)adds));                 \
+    }                                                                                                   \
+    static void start(float* sums, const unsigned (&left)[4], unsigned long long right) {               \
+      asm volatile(instruction ", {" in0 ", " in1 ", " in2 ", " in3 "}, " in4 ", 1, 1, 1" transposed ";" \
+                   : __VA_ARGS__ : ONE_BLOCK("r", left), "l"(right));                                   \
+    }                                                                                                   \
+  };
+
+#ifdef EACH_WIDE_PRODUCT
+EACH_WIDE_PRODUCT(DEFINE_WIDE_PRODUCT)
+#endif
+
+// Starts `sums += left * right`, for a thread's `cols / 2` sums. With `left` in shared memory, the 16
+// bytes of both factors lie along the summed axis. With `left` in registers, a right factor of 16
+// bits is transposed: its 16 bytes lie across.
+template <int cols, class Left, class Right, class... Adds>
+void start_product(float* sums, const Left& left, Right right, Adds... adds) {
+  WideProduct<cols>::start(sums, left, right.descriptor(), adds...);
+}

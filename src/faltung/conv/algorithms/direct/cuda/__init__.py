@@ -1,0 +1,96 @@
+"""Direct convolution on Hopper: what its kernels fuse, and the best tiling of each phase."""
+
+import functools
+from collections.abc import Iterator
+
+from faltung.conv.algorithms.direct.correlation import Correlation, correlations
+from faltung.conv.algorithms.direct.cuda import fprop, operands, target, wgrad
+from faltung.conv.problem import Pass, Problem
+from faltung.fusion import stages
+from faltung.fusion.stages import Prologue
+from faltung.runtime.cuda.wgmma import CHUNK_BYTES
+from faltung.runtime.layout import Operand, Shape
+from faltung.runtime.machines import Gpu
+from faltung.runtime.plan import Buffer, Plan, in_layout
+
+Tiling = fprop.Tiling | wgrad.Tiling
+
+
+def fuses(problem: Problem) -> list[str]:
+    fused = ["prologue"] * _takes_prologue(problem)
+    if problem.pass_ != Pass.WGRAD:
+        fused += _of_epilogue(problem)
+    return fused
+
+
+def _takes_prologue(problem: Problem) -> bool:
+    source, beside = problem.source, problem.prologue.beside
+    if beside:  # A thread loads its chunks from either, with the same instructions.
+        if not all(operands.is_addressable(each, each.shape) for each in (source, beside)):
+            return False
+        accesses = (operands.Tensor.of(Buffer("", x), x.shape, 1).access for x in (source, beside))
+        are_alike = len({access._replace(pack=1) for access in accesses}) == 1
+        if not are_alike or source.shape[1] * problem.dtype.itemsize % CHUNK_BYTES:
+            return False
+    return source.dtype in operands.DTYPES and _has_terms(problem.prologue, problem.source_shape)
+
+
+def _of_epilogue(problem: Problem) -> list[str]:
+    shape, slope = problem.result.shape, problem.epilogue.slope
+    terms = target.as_prologue(problem.epilogue, problem.geometry.dims)
+    named = {"scale": terms.scale, "bias": terms.shift, "residual": terms.other}
+    fused = [name for name, term in named.items() if term and operands.is_term(term, shape)]
+    if slope and not slope.prologue.beside and operands.is_addressable(slope.input, shape):
+        fused += ["slope"] * _has_terms(slope.prologue, shape)
+    has_phases = problem.pass_ == Pass.DGRAD and max(problem.geometry.stride) > 1
+    fused += ["statistics"] * (not has_phases) + ["types"] * (
+        problem.result.dtype in operands.DTYPES
+    )
+    return [*fused, "activation"]
+
+
+def _has_terms(prologue: Prologue, shape: Shape) -> bool:
+    terms = stages.operands(prologue._replace(beside=None)).values()
+    return all(operands.is_term(term, shape) for term in terms)
+
+
+@functools.lru_cache(256)
+def has_room(problem: Problem, gpu: Gpu) -> bool:
+    return all(any(candidates(correlation, gpu)) for correlation in correlations(problem))
+
+
+def candidates(correlation: Correlation, gpu: Gpu) -> Iterator[Tiling]:
+    maps = [Buffer(given.name, _addressable(given.layout)) for given in _maps(correlation.problem)]
+    if correlation.problem.pass_ == Pass.WGRAD:
+        return wgrad.tilings(correlation, maps[0], maps[1], gpu)
+    return fprop.tilings(correlation, maps[0], gpu)
+
+
+@functools.lru_cache(256)
+def tilings(problem: Problem, gpu: Gpu) -> list[Tiling]:
+    return [
+        min(candidates(correlation, gpu), key=lambda tiling: tiling.work.cycles)
+        for correlation in correlations(problem)
+    ]
+
+
+def copies(problem: Problem) -> list[Buffer]:
+    """The feature maps that kernels cannot read as they lie."""
+    return [given for given in _maps(problem) if _addressable(given.layout) != given.layout]
+
+
+def plan(problem: Problem, gpu: Gpu) -> Plan:
+    steps = Plan()
+    copied = {old.name: in_layout(steps, old, _addressable(old.layout)) for old in copies(problem)}
+    for tiling in tilings(problem, gpu):
+        steps += tiling.plan().bind(**copied)
+    return steps
+
+
+def _maps(problem: Problem) -> tuple[Buffer, ...]:
+    """Those that are read in patches."""
+    return problem.buffers[: 2 if problem.pass_ == Pass.WGRAD else 1]
+
+
+def _addressable(layout: Operand) -> Operand:
+    return layout if operands.is_addressable(layout, layout.shape) else layout.dense(True)

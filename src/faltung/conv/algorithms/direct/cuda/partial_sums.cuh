@@ -1,0 +1,29 @@
+// What a block of direct_wgrad.cu holds of the weight's gradient: a matrix, in products of 64 rows
+// and panels of kWidth columns.
+//
+//     rows:    [plane tap][row tap][column tap][kInputs]
+//     columns: [panel][stacked tap, the last first][kPanelOutputs]
+//
+// Along one axis, each tap of the rows stands for kStack that are stacked in the columns. If that is
+// the axis of rows, there is one panel. If it is that of columns (kColStacking), each has 8 outputs.
+//
+// In memory the sums lie as in registers: [share][slice][product][8 columns][thread], in quads.
+#pragma once
+
+struct alignas(16) Quad { float values[4]; };
+
+constexpr int kOctets = Planes::taps * Rows::taps * Cols::taps * kInputs / 8;  // of rows, each with one tap
+constexpr int kProducts = (kOctets + 7) / 8;
+constexpr int kPanelOutputs = kColStacking ? 8 : kOutputs, kPanels = kOutputs / kPanelOutputs;
+constexpr int kWidth = kStack * kPanelOutputs;
+constexpr int kProductQuads = kPanels * kWidth / 8 * 128, kSliceQuads = kProducts * kProductQuads;
+
+struct Octet { int plane, row, col, input; };
+
+// A warp has two octets of each product.
+inline int octet_number(int product, int thread, int half) { return product * 8 + thread / 32 * 2 + half; }
+
+inline Octet octet_at(unsigned number) {
+  const unsigned tap = number / (kInputs / 8);
+  return {int(tap / Cols::taps / Rows::taps), int(tap / Cols::taps % Rows::taps), int(tap % Cols::taps), int(number % (kInputs / 8) * 8)};
+}
