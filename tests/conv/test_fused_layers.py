@@ -192,6 +192,11 @@ def test_a_prologue_of_two_narrow_inputs_and_statistics_for_each_pixel(case):
     torch.testing.assert_close(results, (y, mean, 4 * variance), rtol=1e-4, atol=1e-4)
 
 
+def test_a_slope_is_fused_only_with_its_sums():
+    epilogue = Epilogue(slope=Slope(None, Prologue()), statistics=Statistics.CHANNELS)
+    assert epilogue.split(["slope"], torch.float32) == (Epilogue(), epilogue)
+
+
 def test_two_inputs_side_by_side(case):
     algorithm, layer, random = case
     x, skip, w = random(2, 1, 6, 7), random(2, 3, 6, 7), random(*layer.geometry.weight_shape)

@@ -15,6 +15,7 @@ import faltung
 from faltung.conv import reference
 from faltung.conv.algorithms import winograd
 from faltung.conv.problem import Pass
+from faltung.runtime import cache
 from faltung.verify import data, locality
 
 LARGEST = torch.finfo(torch.float32).max
@@ -47,7 +48,8 @@ def check_windows(layer, device, algorithm, of_maps=unchanged, of_weight=unchang
     for pass_, (result, *operands) in passes.items():
         expected = reference.compute(pass_, geometry, *operands)
         scale = locality.of_convolution(pass_, geometry, *operands)
-        assert locality.excess(result, expected, scale, locality.epsilon(layer.dtype)) <= 1, pass_
+        epsilon = locality.epsilon(layer.dtype, cache.allows_tf32(layer.dtype))
+        assert locality.excess(result, expected, scale, epsilon) <= 1, pass_
         if all((operand >= 0).all() for operand in operands):
             assert not (result < 0).any(), pass_
 

@@ -139,8 +139,8 @@ def layers_of(name: str, batch: int) -> list[Layer]:
         is_half = layer.geometry.before == conv.padding
         found.append(layer if is_half else layer._replace(padding=padding))
 
+    model: Any = timm.create_model(name).eval().to("meta")  # RegNet's constructor needs data.
     with torch.device("meta"):
-        model: Any = timm.create_model(name).eval()
         for path, module in model.named_modules():
             if isinstance(module, nn.Conv2d):
                 module.register_forward_pre_hook(functools.partial(record, path))

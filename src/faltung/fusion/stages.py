@@ -100,6 +100,8 @@ class Epilogue(NamedTuple):
         Its operands must have `dtype`, unless "types" is among what is `fusible`.
         """
         fused, rest = dict[str, Any](), dict[str, Any]()
+        if self.statistics and "statistics" not in fusible:  # They are sums of the slope's input.
+            fusible = [name for name in fusible if name != "slope"]
         for name, part in self.parts.items():
             fits = "types" in fusible or getattr(part, "dtype", dtype) == dtype
             fits &= name in fusible
