@@ -18,7 +18,7 @@ from faltung.conv.fused import forms
 from faltung.conv.problem import Geometry, Mode, Pass, Problem, Request
 from faltung.fusion import stages
 from faltung.fusion.stages import Epilogue, Prologue
-from faltung.runtime import cache, flops, machines
+from faltung.runtime import ahead, cache, flops, machines
 from faltung.runtime.layout import Operand, in_format
 from faltung.runtime.routes import Routes
 
@@ -207,7 +207,15 @@ def _route(problem: Problem) -> Callable[..., Any]:
 
 
 def _fake(*arguments: Any) -> list[Tensor]:
-    return [result.layout.empty() for result in FusedPass.parse(*arguments).problem().results]
+    problem = FusedPass.parse(*arguments).problem()
+    ahead.start(_load_kernels, operator.with_example_sizes(problem))
+    return [result.layout.empty() for result in problem.results]
+
+
+def _load_kernels(problem: Problem) -> None:
+    choice = select.select(problem)
+    for name in choice.rivals or [choice.algorithm]:
+        select.build(name, problem)
 
 
 def _multiply_adds(*arguments: Any) -> int:

@@ -8,7 +8,7 @@ from torch import fx
 
 from faltung.errors import ArgumentError
 from faltung.graph.compiled.rewriting import rewrite
-from faltung.runtime import cache, disk_cache, torch_compat
+from faltung.runtime import ahead, cache, disk_cache, torch_compat
 
 # What our operators turn into depends on these, and Inductor's caches see only their names.
 _SOURCES: tuple[str, ...] = ("conv/**/*.py", "conv/rates.json", "norm/**/*.py", "fusion/*.py")
@@ -34,7 +34,8 @@ class Backend:
             with torch_compat.inductor_settings().patch(inductor.config):
                 rewrite(module)
         config: Any = torch.compiler.config
-        with config.patch(cache_key_tag=config.cache_key_tag + disk_cache.fingerprint(*_SOURCES)):
+        tag = config.cache_key_tag + disk_cache.fingerprint(*_SOURCES)
+        with config.patch(cache_key_tag=tag), ahead.compiling():
             return inductor(module, inputs)
 
     def reset(self) -> None:

@@ -24,6 +24,7 @@ from faltung.graph.patterns import (
     norms,
     padding,
     patches,
+    shortcuts,
     swish,
     upsampling,
 )
@@ -43,6 +44,7 @@ PATTERNS: tuple[Pattern, ...] = (
     upsampling,
     patches,
     epilogues,
+    shortcuts,
     concatenation,
     norms,
     channel_norms,

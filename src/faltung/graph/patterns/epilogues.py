@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 
 from faltung.fusion.stages import Epilogue
 from faltung.graph import nodes
-from faltung.graph.patterns import editing, steps
+from faltung.graph.patterns import editing, shortcuts, steps
 from faltung.graph.patterns.layer import Layer
 from faltung.graph.patterns.norm_calls import NormCall
 from faltung.graph.patterns.takers import Takers
@@ -64,7 +64,8 @@ def _estimate(layer: Layer, chain: _Chain, whole: _Chain) -> float:
         return float("inf")
     rest = whole.epilogue.parts.keys() - chain.epilogue.parts.keys()
     # cuDNN has no bias without an activation, so a norm that became one would still take a pass.
-    has_pass = chain is not whole or (chain.norm is not None and fused.forward_division.is_torchs)
+    leaves_bias = fused.forward_division.is_torchs and not shortcuts.adder_of(chain.end)
+    has_pass = chain is not whole or (chain.norm is not None and leaves_bias)
     times = 2 * has_pass + ("residual" in rest)
     times += 3 * ("activation" in rest and editing.needs_gradient(whole.end))
     is_once = torch_compat.inductor_settings().freezing and not torch.is_grad_enabled()

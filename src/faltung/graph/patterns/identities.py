@@ -14,10 +14,11 @@ _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropo
 
 
 def rewrite(graph: Graph) -> None:
-    for node in graph.nodes:
+    for node in list(graph.nodes):
         # A result must not become an input's or another result's memory.
         if (same := _equal_to(node)) and not any(user.op == "output" for user in node.users):
             editing.replace(node, same)
+            graph.erase_node(node)  # Dropout counts as random, and would stay.
 
 
 def _equal_to(node: Node) -> Node | None:
@@ -61,5 +62,5 @@ def _first_alike(cast: Node, source: Node) -> Node:
     return min(
         each
         for each in others
-        if each is cast or (each.users and nodes.traced(each).dtype == dtype)
+        if nodes.traced(each).dtype == dtype
     )
