@@ -4,41 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from rewriting import check, fused_layers, fusing_everything, operations, passes_are_dear
+from small_models import Model, chain, conv, maps
 from torch import nn
 
 from faltung.fusion import stages
 from faltung.fusion.activations import IDENTITY
 
 NORMS = {"batch_norm", "instance_norm", "group_norm"}
-
-
-class Model(nn.Module):
-    """`forward` takes the model and the input. Parameters and statistics are far from 0 and 1."""
-
-    def __init__(self, forward, **modules):
-        super().__init__()
-        self.function = forward
-        for name, module in modules.items():
-            setattr(self, name, module)
-        for tensor in (*self.parameters(), *self.buffers()):
-            if tensor.is_floating_point() and (tensor.dim() == 1 or tensor.shape[1] == 1):
-                nn.init.uniform_(tensor, 0.5, 1.5)
-
-    def forward(self, x):
-        return self.function(self, x)
-
-
-def conv(inputs=4, outputs=4, taps=3, dims=2, **options):
-    kind = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[dims - 1]
-    return kind(inputs, outputs, taps, **{"padding": taps // 2} | options)
-
-
-def chain(*modules):
-    return Model(lambda m, x: m.all(x), all=nn.Sequential(*modules))
-
-
-def maps(dims=2):
-    return torch.randn(2, 4, *(6, 5, 3)[:dims]) + 1
 
 
 def parts(graph):
@@ -147,6 +119,12 @@ def test_activations_ahead_and_a_residual_after(has_gradients):
     training = [{"activation"}, {"shift", "activation"} | last]
     inference = [{"activation", "then bias", "then activation"}, last]
     assert parts(graph) == (training if has_gradients else inference)
+
+
+def test_a_shortcut_leaves_its_bias_to_the_layer_that_adds_it():
+    model = Model(lambda m, x: m.main(x) + m.shortcut(x), main=conv(), shortcut=conv(taps=1))
+    with fusing_everything():
+        assert parts(check(model, maps())) == [set(), {"then bias", "then residual"}]
 
 
 @pytest.mark.usefixtures("in_kernels")

@@ -26,6 +26,7 @@ from faltung.fusion.activations import IDENTITY
 from faltung.runtime import cache, modes, torch_compat
 from faltung.runtime.layout import Operand
 from faltung.runtime.routes import Routes
+from faltung.runtime.symbols import with_example_sizes
 
 Run = Callable[..., Tensor]  # takes source, other, bias and residual
 _routes = Routes()
@@ -138,7 +139,7 @@ def _run_decomposed(request: Request, *tensors: Any) -> Tensor:
         return call(request, *tensors)
     request = torch_format.decided(request, *tensors[:2])
     problem = request.problem(*map(Operand.of, tensors))
-    example = operator.with_example_sizes(problem)
+    example = with_example_sizes(problem)
     if modes.is_recorded():  # Symbols must have no guards that the example alone suggests.
         example = example._replace(mode=Mode.COMPILED)
     if not modes.needs_gradient(*tensors):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from faltung.conv.problem import Geometry, Pass, Request
 from faltung.fusion.activations import Activation
-from faltung.runtime import flops, torch_compat
+from faltung.runtime import flops
 from faltung.runtime.borders import Border
 from faltung.runtime.layout import Operand
 
@@ -71,13 +71,6 @@ def from_text(text: str, symbols: list[Any]) -> Any:
         return tuple(map(filled, value)) if isinstance(value, tuple) else value
 
     return filled(ast.literal_eval(text))
-
-
-def with_example_sizes(value: Any) -> Any:
-    """Nested tuples, with each symbolic size as it was in the traced call. This adds no guard."""
-    if isinstance(value, tuple):
-        return getattr(value, "_make", tuple)(map(with_example_sizes, value))
-    return torch_compat.size_hint(value) if isinstance(value, torch.SymInt) else value
 
 
 def run_kernel(request: Request, *tensors: Tensor | None) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 from faltung.errors import ArgumentError
 from faltung.norm import planner
 from faltung.norm.problem import Norm, like, statistic
-from faltung.runtime import modes, torch_compat
+from faltung.runtime import ahead, modes, torch_compat
 from faltung.runtime.layout import Operand
 from faltung.runtime.routes import Routes
 
@@ -62,7 +62,9 @@ def _operator(tensors: str, returns: str) -> Callable[[Callable[..., list[Operan
     def define(results: Callable[..., list[Operand]]) -> None:
         def fake(*arguments: Any) -> Any:
             *given, text, detail = arguments
-            layouts = results(Norm.parse(text), detail, *map(Operand.of, given))
+            norm, operands = Norm.parse(text), tuple(map(Operand.of, given))
+            ahead.start(planner.build, results.__name__[1:], (norm, tuple(detail)), *operands)
+            layouts = results(norm, detail, *operands)
             return layouts[0].empty() if returns == "Tensor" else [each.empty() for each in layouts]
 
         name = f"norm{results.__name__}"

@@ -6,8 +6,13 @@ import os
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+from faltung.runtime.symbols import with_example_sizes
+
 _MOST_THREADS = 8  # Triton's front end is Python, so more would only wait for each other.
-_work = contextvars.ContextVar[tuple[ThreadPoolExecutor, set[Hashable]] | None]("work", default=None)
+_Work = tuple[ThreadPoolExecutor, set[Hashable]]  # with the calls that it has been given
+_work = contextvars.ContextVar[_Work | None]("work", default=None)
+    "work", default=None
+)
 
 
 @contextlib.contextmanager
@@ -23,6 +28,8 @@ def compiling() -> Iterator[None]:
 
 def start(build: Callable[..., object], *arguments: Hashable) -> None:
     """Calls `build` once, if this is within `compiling`. The real call will repeat any error."""
-    if (work := _work.get()) and (build, arguments) not in work[1]:
-        work[1].add((build, arguments))
-        work[0].submit(build, *arguments)
+    if work := _work.get():
+        (pool, started), call = work, (build, *with_example_sizes(arguments))
+        if call not in started:
+            started.add(call)
+            pool.submit(*call)

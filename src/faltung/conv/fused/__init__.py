@@ -6,5 +6,6 @@ each pass that our kernels run, and torch's operators, which Inductor fuses, for
 
 from faltung.conv.fused.layer import Layer
 from faltung.conv.fused.passes import pointwise_microseconds
+from faltung.conv.fused.pooling import pooled
 
-__all__ = ["Layer", "pointwise_microseconds"]
+__all__ = ["Layer", "pointwise_microseconds", "pooled"]

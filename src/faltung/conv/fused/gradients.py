@@ -29,13 +29,19 @@ def is_differentiable(epilogue: Epilogue) -> bool:
     return epilogue.scale is None and not epilogue.activation.needs_input
 
 
+def widened(x: Tensor) -> Tensor:
+    """Forward steps leave this to promotion. So Inductor finds no step that both directions share,
+    and stores none in float32."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def of_sums(epilogue: Epilogue, results: list[Tensor], gradients: tuple[Tensor, ...]) -> Tensor:
     """`results` are empty unless the epilogue has an activation or statistics."""
     gradient, *of_moments = gradients
     if epilogue.statistics is not None:
         (y, mean, _), (of_mean, of_squares) = results, of_moments
         count = math.prod(y.shape[axis] for axis in epilogue.statistics.axes(y.dim()))
-        gradient = (gradient + (y - mean) * (2 * of_squares) + of_mean / count).to(y.dtype)
+        gradient = (gradient + (widened(y) - mean) * (2 * of_squares) + of_mean / count).to(y.dtype)
     if epilogue.activation != IDENTITY:
         gradient = epilogue.activation.gradient_before(gradient, results[0])
     return gradient
@@ -82,7 +88,7 @@ def divisions(problem: Problem, input_needs_one: bool) -> list[passes.Division]:
         moved = 2 * applied.bytes * (prologue != Prologue())
     moved += 3 * gradient.bytes * (problem.epilogue.activation != IDENTITY)
     for x in filter(None, (problem.source, prologue.beside)) if input_needs_one else ():
-        epilogue = _slope(x, prologue._replace(beside=None))
+        epilogue = slope(x, prologue._replace(beside=None))
         if prologue.gate is not None:  # Its own gradient needs dgrad's plain result.
             epilogue, moved = Epilogue(), moved + 2 * x.bytes
         part = geometry if prologue.beside is None else _with_input(geometry, x.shape)
@@ -93,7 +99,7 @@ def divisions(problem: Problem, input_needs_one: bool) -> list[passes.Division]:
     return [*map(passes.divide, problems), pointwise]
 
 
-def _slope(x: Any, prologue: Prologue) -> Epilogue:
+def slope(x: Any, prologue: Prologue) -> Epilogue:
     """What dgrad can do of the prologue's gradient."""
     coefficients = [t for t in (prologue.mean, prologue.scale, prologue.shift) if t is not None]
     spatial = [size for tensor in coefficients for size in tensor.shape[2:]]
@@ -111,24 +117,24 @@ def _of_one_input(
     reverse = Request(_REVERSE[request.pass_], request.geometry, "auto", IDENTITY)
     dgrad = FusedPass(reverse._replace(channels_last=channels_last), gradient, weight)
     if not gate_needs_one:
-        return prologue_gradients(prologue, x, *dgrad._replace(epilogue=_slope(x, prologue)).run())
+        return of_prologue(prologue, x, *dgrad._replace(epilogue=slope(x, prologue)).run())
     (of_gated,) = dgrad.run()
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    wide = widened(x)
     ungated = prologue._replace(gate=None)
     of_gate = (of_gated * ungated.apply(wide)).sum_to_size(prologue.gate.shape)
-    dx, fields = prologue_gradients(
-        prologue, x, *passes.as_list(_slope(x, prologue).apply(of_gated, wide.dtype))
+    dx, fields = of_prologue(
+        prologue, x, *passes.as_list(slope(x, prologue).apply(of_gated, wide.dtype))
     )
     return dx, fields._replace(gate=of_gate)
 
 
-def prologue_gradients(
+def of_prologue(
     prologue: Prologue, x: Tensor, dz: Tensor, *sums: Tensor
 ) -> tuple[Tensor, Prologue]:
     """From the gradient before the activation, and its Σdz and Σdz·(x - mean), if it has those."""
     if forms.is_empty(prologue._replace(activation=IDENTITY, gate=None)):
         return dz, Prologue()
-    dz = dz.to(torch.promote_types(dz.dtype, torch.float32))
+    dz = widened(dz)
     plain, centred = sums or (dz, dz * prologue.centred(x.to(dz.dtype)))
     scale, pixel_scale = (1 if t is None else t for t in (prologue.scale, prologue.pixel_scale))
     terms = {

@@ -18,6 +18,7 @@ from faltung.fusion.activations import IDENTITY
 from faltung.fusion.stages import Epilogue, Prologue
 from faltung.runtime import modes, torch_compat
 from faltung.runtime.layout import Operand, in_format
+from faltung.runtime.symbols import with_example_sizes
 
 operator.LIBRARY.define(
     "fused_layer(Tensor[] tensors, str form) -> Tensor", tags=torch.Tag.pt2_compliant_tag
@@ -83,7 +84,7 @@ class Layer(NamedTuple):
 
     def problem(self) -> Problem:
         """That of the forward pass, at the sizes that were traced."""
-        return operator.with_example_sizes(self.forward_pass().problem())
+        return with_example_sizes(self.forward_pass().problem())
 
     @property
     def needs_gradient(self) -> bool:

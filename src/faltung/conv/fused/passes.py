@@ -21,6 +21,7 @@ from faltung.fusion.stages import Epilogue, Prologue
 from faltung.runtime import ahead, cache, flops, machines
 from faltung.runtime.layout import Operand, in_format
 from faltung.runtime.routes import Routes
+from faltung.runtime.symbols import with_example_sizes
 
 # The rate of plain passes is for each byte of the result, and for kernels that broadcast, at about
 # half the speed of memory. A compiled pass moves this many bytes in the time of one of those.
@@ -63,7 +64,7 @@ class FusedPass(NamedTuple):
 
     def run(self) -> list[Tensor]:
         """The result, and its statistics if there are any."""
-        division = divide(operator.with_example_sizes(self.problem()))
+        division = divide(with_example_sizes(self.problem()))
         if division.is_torchs:
             return self.in_torch()
         inner = self if division.fuses_prologue else self._with_prologue_applied()
@@ -208,7 +209,7 @@ def _route(problem: Problem) -> Callable[..., Any]:
 
 def _fake(*arguments: Any) -> list[Tensor]:
     problem = FusedPass.parse(*arguments).problem()
-    ahead.start(_load_kernels, operator.with_example_sizes(problem))
+    ahead.start(_load_kernels, problem)
     return [result.layout.empty() for result in problem.results]
 
 

@@ -59,8 +59,4 @@ def _first_alike(cast: Node, source: Node) -> Node:
     """Others may change what the graph does not compute itself, between two casts of it."""
     others = filter(editing.is_cast, source.users) if editing.is_known(source) else [cast]
     dtype = nodes.traced(cast).dtype
-    return min(
-        each
-        for each in others
-        if nodes.traced(each).dtype == dtype
-    )
+    return min(each for each in others if nodes.traced(each).dtype == dtype)

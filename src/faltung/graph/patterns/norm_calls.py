@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from faltung import norm
+from faltung.conv import fused
 from faltung.graph import nodes
 from faltung.graph.patterns import editing
 from faltung.norm import Kind, Norm
@@ -93,3 +94,8 @@ def coefficients(*arguments: Any) -> tuple[Tensor, ...]:
 def normalize(*arguments: Any) -> Tensor:
     given = Norm.parse(arguments[-1])
     return norm.normalize(*arguments[:-1], given.activation, given.dtype)  # type: ignore[call-arg]
+
+
+@_operator("(Tensor input, Tensor mean, Tensor scale, Tensor shift, str norm) -> Tensor")
+def pooled(input: Tensor, mean: Tensor, scale: Tensor, shift: Tensor, text: str) -> Tensor:
+    return fused.pooled(input, mean, scale, shift, Norm.parse(text).activation)

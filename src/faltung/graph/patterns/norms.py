@@ -106,12 +106,8 @@ def _coefficients(text: str, x: Tensor, bias: Any, mean: Tensor, *rest: Any) -> 
 
 
 def _give(takers: Takers, call: NormCall, table: Any) -> None:
-    def prologue(mean: Any, scale: Any, shift: Any) -> Prologue:
-        return Prologue(mean, scale, shift=shift, activation=call.norm.activation)
-
-    def mean_of(x: Tensor, *table: Tensor) -> Tensor:
-        return prologue(*table).apply(x).mean(Statistics.CHANNELS.axes(x.dim()), keepdim=True)
-
-    takers.take(call.input, prologue(*table))
+    mean, scale, shift = table
+    takers.take(call.input, Prologue(mean, scale, shift=shift, activation=call.norm.activation))
     for pool in takers.pools:
-        editing.replace(pool, steps.pooled(pool, editing.emit(pool, mean_of, call.input, *table)))
+        means = editing.emit(pool, norm_calls.pooled, call.input, *table, call.norm.text)
+        editing.replace(pool, steps.pooled(pool, means))
