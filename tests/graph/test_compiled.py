@@ -58,7 +58,7 @@ def writes_through_a_view(m, x):
 def writes_to_a_copy(m, x):
     y = m.first(x)
     z = (y * 1).permute(0, 2, 3, 1).reshape(-1, 4)
-    z.relu_()
+    z.add_(1)
     z[0] = 5
     return m.last(y) + z.sum()
 

@@ -11,8 +11,6 @@ from faltung.runtime.symbols import with_example_sizes
 _MOST_THREADS = 8  # Triton's front end is Python, so more would only wait for each other.
 _Work = tuple[ThreadPoolExecutor, set[Hashable]]  # with the calls that it has been given
 _work = contextvars.ContextVar[_Work | None]("work", default=None)
-    "work", default=None
-)
 
 
 @contextlib.contextmanager

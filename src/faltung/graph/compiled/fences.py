@@ -35,14 +35,17 @@ def standing(graph: Graph) -> Iterator[None]:
     sharing = overwrites.holders(graph)
     barriers = {node for node in graph.nodes if _is_barrier(node, sharing)}
     hidden = {node for node in graph.nodes if _exposed_by(node)}
-    fences = []
+    fences, exposed = list[Node](), list[Node]()
     for piece in _exposed(graph, sharing):
         first, *views = (node for node in sharing[piece] if _is_tensor(node))
-        hidden.update(views)
         if editing.is_known(first) and _is_dense(first) and first.users:
-            fences.append(_fence(first, first.next, list(first.users)))
-        else:
-            hidden.add(first)
+            fences.append(first := _fence(first, first.next, list(first.users)))
+        exposed += [first, *views]
+    hidden.update(exposed)
+    for node in filter(_is_map, exposed):
+        # A fused layer may keep its input for backward, where the model kept something else.
+        readers = [user for user in node.users if editing.is_known(user) and user not in hidden]
+        fences += [_fence(node, user, [user]) for user in readers if editing.needs_gradient(user)]
     targets = {node: node.target for node in hidden if editing.is_known(node)}
     for node in targets:
         node.target = _unknown
@@ -56,6 +59,10 @@ def standing(graph: Graph) -> Iterator[None]:
 
 def _is_tensor(node: Node) -> bool:
     return operators.is_plain_tensor(nodes.traced(node))
+
+
+def _is_map(node: Node) -> bool:
+    return nodes.traced(node).dim() > 2
 
 
 def _is_opaque(node: Node) -> bool:
