@@ -96,6 +96,7 @@ template <class Value> void store_if(Value* address, Value value, bool wanted) {
 inline void store_or_zeros(void* shared, const unsigned (&words)[4], bool wanted) { wanted ? memcpy(shared, words, 16) : memset(shared, 0, 16); }
 inline char* advanced(char* address, unsigned count, unsigned bytes) { return address + (size_t)count * bytes; }
 inline unsigned unknown(unsigned value) { return value; }
+inline void prefetch_to_l2(const void* address, unsigned bytes) { if (((size_t)address | bytes) % 16) std::abort(); }
 inline float quick_exp(float x) { return std::exp(x); }
 inline float quick_quotient(float a, float b) { return a / b; }
 template <class Value> Value* settled(Value* address) { return address; }

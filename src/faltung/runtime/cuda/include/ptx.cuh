@@ -126,6 +126,11 @@ inline void store_or_zeros(void* shared, const unsigned (&words)[4], bool wanted
                ::"r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"((unsigned)__cvta_generic_to_shared(shared)), "r"((int)wanted));
 }
 
+// Starts to bring a range to L2. Its address and size are multiples of 16.
+inline void prefetch_to_l2(const void* address, unsigned bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+}
+
 // `address + count * bytes`, in one instruction that the compiler cannot take apart.
 inline char* advanced(char* address, unsigned count, unsigned bytes) {
   asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(address) : "r"(count), "r"(bytes));

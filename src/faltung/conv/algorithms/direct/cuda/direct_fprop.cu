@@ -59,6 +59,17 @@ struct Worker {
     patch.locate(operands.source.grid, corner.row * Rows::stride, corner.col * Cols::stride, has_marched);
     const int plane = corner.plane * Planes::stride + index % kParts / kGroups * Planes::dilation;
     patch.fetch(operands.source, corner.sample, index % kGroups * kInputs, plane);
+    if (kPrefetches && index % kParts == 0 && epilogue.slice == 0 && patch.lane + patch.chunk == 0) prefetch(corner.after(1));
+  }
+
+  // Registers hold too few loads to hide the latency of memory, so one thread sends a row to L2.
+  void prefetch(Corner corner) const {
+    const auto& [planes, rows, cols] = operands.source.grid;
+    const Map& map = operands.source.own;
+    const int row = joined(along(planes, corner.plane * Planes::stride), along(rows, corner.row * Rows::stride));
+    const int col = corner.col * Cols::stride + int(cols.first), first = max(col, 0), end = min(col + Layout::cols, int(cols.size));
+    const char* address = map.data + corner.sample * map.sample_stride + (row + first) * map.pixel_stride;
+    if (row >= 0 && first < end) prefetch_to_l2(address, (end - first) * map.pixel_stride);
   }
 
   Table<Layout::prologue, kChunk> coefficients(unsigned index) const {

@@ -164,6 +164,7 @@ class Tiling:
             kCols=tile.cols,
             kInterleaving=self.interleaving,
             kSharesWindows=tile.shares_windows,
+            kPrefetches=self.layout.rows == 1 and self.source.has_whole_rows,
             kStack=self.stack,
             kWarpgroups=tile.warpgroups,
             kHasTables=self.table_floats > 0,

@@ -74,6 +74,13 @@ class Source(NamedTuple):
         return is_whole and self.prologue.is_plain and self.dtype != torch.float32
 
     @property
+    def has_whole_rows(self) -> bool:
+        """Whether each row is one aligned range of memory."""
+        access, size = self.own.access, self.own.access.Scalar.itemsize
+        is_dense = access.is_last and self.own.map.pixel_stride == self.own_channels * size
+        return is_dense and access.pack * size == CHUNK_BYTES
+
+    @property
     def argument(self) -> dict[str, object]:
         maps = {"own": self.own.map, "beside": self.beside.map, "prologue": self.prologue.maps}
         return maps | {"grid": operands.grid((*self.spans[:2], self.spans[2].after(-self.lead)))}

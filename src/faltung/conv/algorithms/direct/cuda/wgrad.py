@@ -27,6 +27,7 @@ from faltung.runtime.sizes import ceil_div, round_up
 _WARPGROUPS, _REDUCE_THREADS = 4, 512  # as in the two kernels
 _MOST_REGISTERS, _CONSUMER_SPARE, _PRODUCER_SPARE = 248, 26, 20
 _MOST_SUMS = 3 * 96 * WARPGROUP_SIZE  # of a block
+_MOST_COLS = 192  # ptxas wants one product to fit the 128 registers that a thread starts with.
 _MOST_CHUNKS = 24 * WARPGROUP_SIZE  # that a producer loads at once
 _RING_BYTES = 512
 # Tensor cores cut their sums off, which shrinks them by about 2^-24 with each product.
@@ -111,7 +112,7 @@ class Tiling:
     def fits(self) -> bool:
         consumers, along_cols = self.tile.consumers, self.stacking.along_cols
         all_have_work = self.panels % consumers == 0 if along_cols else self.products >= consumers
-        if not all_have_work or self.slots <= self.lines[0].reach or self.width > wgmma.MOST_COLS:
+        if not all_have_work or self.slots <= self.lines[0].reach or self.width > _MOST_COLS:
             return False
         consumer, producer = self.shares_of_registers(self.batches)
         return consumer <= _MOST_REGISTERS and self.registers <= 1.5 * producer
