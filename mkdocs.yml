@@ -54,6 +54,7 @@ nav:
       - models.md
       - freeze.md
       - convolution.md
+      - norms.md
       - local.md
       - binary.md
       - rbm.md
@@ -65,6 +66,7 @@ nav:
   - Reference:
       - reference/models.md
       - reference/convolution.md
+      - reference/norms.md
       - reference/nn.md
       - reference/ndimage.md
       - reference/signal.md

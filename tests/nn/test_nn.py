@@ -22,7 +22,7 @@ def depthwise_model():
     return nn.Sequential(nn.Conv2d(8, 8, 7, padding=3, groups=8), nn.ReLU(), nn.Conv2d(8, 4, 1))
 
 
-@pytest.mark.parametrize("name", [name for name in faltung.nn.__all__ if hasattr(nn, name)])
+@pytest.mark.parametrize("name", [name for name in faltung.nn.__all__ if "Conv" in name])
 @pytest.mark.parametrize("groups", [1, 8])
 def test_modules_equal_torchs(device, name, groups):
     options = {"stride": 2, "padding": 2, "groups": groups, "device": device}

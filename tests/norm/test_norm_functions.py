@@ -50,6 +50,18 @@ def test_torch_runs_float64_and_all_that_is_disabled(case, norm_passes, monkeypa
     assert (norm_passes, output.stride()) == ([], lay_out(output, case.layout).stride())
 
 
+def test_torchs_instance_norm_gets_a_gradient_that_it_can_read():
+    x, gradient = torch.randn(2, 1, 7, 7, 40, dtype=torch.float64).movedim(-1, 2)
+    results = [
+        torch.autograd.grad(function(x.requires_grad_()), x, given)
+        for function, given in (
+            (faltung.instance_norm, gradient),
+            (F.instance_norm, gradient.contiguous()),
+        )
+    ]
+    assert_close(*results)
+
+
 @each_case
 def test_second_derivatives(device, case):
     def penalty_gradients(function, dtype):

@@ -33,6 +33,7 @@ class Arguments(NamedTuple):
     weight_size: Any = None
     is_local: bool = False
     like_torch: bool = False  # as in `Request`
+    channels_last: bool | None = None  # likewise
 
     @property
     def other_name(self) -> str:
@@ -45,7 +46,8 @@ class Arguments(NamedTuple):
         geometry = _geometry(self, input.shape, other.shape)
         _check_addends(geometry.result_shape(self.pass_), bias, residual, self.is_local)
         algorithm, activation = one_of("algorithm", self.algorithm, NAMES), self.activation
-        return Request(self.pass_, geometry, algorithm, Activation.of(activation), self.like_torch)
+        formats = (self.like_torch, self.channels_last)
+        return Request(self.pass_, geometry, algorithm, Activation.of(activation), *formats)
 
 
 def check_recorded(request: Request, source: Operand, other: Operand, *addends: Any) -> None:

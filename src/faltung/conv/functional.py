@@ -12,7 +12,7 @@ Size = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
 
 _FPROP, _DGRAD, _WGRAD = Pass
-_SHARED = (False, False)  # as `Arguments.is_local` and `like_torch`
+_SHARED = (False, False, None)  # the fields of `Arguments` from `is_local` on
 
 
 def conv1d(

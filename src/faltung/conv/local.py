@@ -7,7 +7,7 @@ from faltung.conv.dispatch import call
 from faltung.conv.functional import Padding, Size
 from faltung.conv.problem import Pass
 
-_LOCAL = (True, False)  # as `Arguments.is_local` and `like_torch`
+_LOCAL = (True, False, None)  # the fields of `Arguments` from `is_local` on
 
 
 def local_conv1d(

@@ -9,17 +9,18 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from faltung.conv import Pass, call, left_to_torch
+from faltung.nn.channels_last import turned
 from faltung.nn.rerouting import Rerouting
 from faltung.nn.stand_in import StandIn, export_as_torchs, record, trace_again
 from faltung.runtime import interception
 from faltung.runtime.cache import switches
 from faltung.runtime.modes import ORDINARY_TYPES, is_distributed, is_python_subclass
-from faltung.runtime.torch_compat import missing, output_padding
+from faltung.runtime.torch_compat import ConvNd, missing, output_padding
 
 _FPROP, _DGRAD, _ = Pass
 
 
-class _Conv(StandIn):
+class _Conv(StandIn, ConvNd):
     def forward(self, input: Tensor) -> Tensor:
         if type(input) is not Tensor and self._steps_aside_for(input):
             return trace_again(self, input)
@@ -27,12 +28,16 @@ class _Conv(StandIn):
             weight, bias = self._parameters["weight"], self._parameters["bias"]
         except KeyError:  # It is parametrized, pruned or replicated.
             weight, bias = self.weight, self.bias  # type: ignore[assignment]
-        return self._conv_forward(input, weight, bias)  # type: ignore[arg-type]
+        if not self._channels_last:
+            return self._conv_forward(input, weight, bias)  # type: ignore[arg-type]
+        dims = len(self.kernel_size)
+        return turned(self._conv_forward(turned(input, dims), weight, bias), dims)  # type: ignore[arg-type]
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         fields = (
             _FPROP, len(self.kernel_size), self.stride, self.padding, self.dilation, self.groups,
             "auto", self.padding_mode, None, 0, None, False, True,
+            self._channels_last or None,
         )  # fmt: skip
         if type(input) is Tensor and not (is_dynamo_compiling() or interception.is_on):
             try:
@@ -52,19 +57,24 @@ class _Conv(StandIn):
         return convolution(input, weight, bias, False, *fields[1:])
 
 
-class _ConvTranspose(StandIn):
+class _ConvTranspose(StandIn, ConvNd):
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         if self._steps_aside_for(input):
             return trace_again(self, input, *([] if output_size is None else [output_size]))
+        if not self._channels_last:
+            return self._transposed(input, output_size)
+        dims = len(self.kernel_size)
+        return turned(self._transposed(turned(input, dims), output_size), dims)
+
+    def _transposed(self, input: Tensor, output_size: list[int] | None) -> Tensor:
         if _are_torchs(input, weight := self.weight):
             with _rerouting(input, weight):
                 return super().forward(input, output_size)
         dims, sizes = len(self.kernel_size), (self.stride, self.padding, self.kernel_size)
         extra = output_padding(self, input, output_size, *sizes, dims, self.dilation)
         options = (self.stride, self.padding, self.dilation, self.groups, "auto", "zeros", None)
-        return convolution(
-            input, weight, self.bias, True, dims, *options, tuple(extra), None, False, True
-        )
+        rest = (tuple(extra), None, False, True, self._channels_last or None)
+        return convolution(input, weight, self.bias, True, dims, *options, *rest)
 
 
 if missing:  # Torch's own methods then run.

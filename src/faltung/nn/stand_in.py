@@ -16,11 +16,13 @@ from torch.fx import Proxy
 from torch.nn.utils import parametrize
 
 from faltung.errors import ArgumentError
-from faltung.runtime.torch_compat import ConvNd, has_forward_hooks, is_exporting
+from faltung.runtime.torch_compat import has_forward_hooks, is_exporting
 
 
-class StandIn(ConvNd):
-    """Its subclasses in `faltung.nn.conv` have the names of torch's. Others have `_stands_for`."""
+class StandIn(torch.nn.Module):
+    """Its subclasses in `faltung.nn` have the names of torch's. Others have `_stands_for`."""
+
+    _channels_last = False  # as `convert` was told
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -40,6 +42,7 @@ def step_aside(module: torch.nn.Module) -> bool:
     theirs = _torchs(parametrize.type_before_parametrizations(module))
     if theirs is not None:
         change_class(module, theirs)
+        vars(module).pop("_channels_last", None)
     return theirs is not None
 
 
@@ -60,6 +63,14 @@ def record(function: Any, *arguments: Any) -> Any:
             "subclass or is in a traced graph; quantizing before faltung.convert would do"
         )
     return proxy.tracer.create_proxy("call_function", function, arguments, {})
+
+
+def record_module(module: torch.nn.Module, input: Any) -> Any:
+    """As torch.fx records a layer of torch's, so that the graph follows `train` and `eval`."""
+    if has_forward_hooks(module):  # They have been traced, and must not run again.
+        return input.tracer.create_proxy("call_method", "forward", (module, input), {})
+    path = input.tracer.path_of_module(module)
+    return input.tracer.create_proxy("call_module", path, (input,), {})
 
 
 def trace_again(module: torch.nn.Module, input: Any, *others: Any) -> Any:
@@ -89,6 +100,6 @@ def change_class(module: torch.nn.Module, replacement: type) -> None:
 
 
 def _torchs(kind: type) -> type | None:
-    if kind.__module__ == "faltung.nn.conv":
+    if kind.__module__ in ("faltung.nn.conv", "faltung.nn.norm"):
         return getattr(torch.nn, kind.__name__)
     return vars(kind).get("_stands_for")

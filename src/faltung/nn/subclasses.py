@@ -6,12 +6,13 @@ Its modules take a class that is derived from theirs, and that runs their own `f
 
 import functools
 import inspect
-import types
 from typing import Any, SupportsIndex, cast
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from faltung.nn import norm
+from faltung.nn.channels_last import turned
 from faltung.nn.rerouting import Rerouting
 from faltung.nn.stand_in import StandIn
 from faltung.runtime.torch_compat import is_exporting, with_side_effects
@@ -42,24 +43,47 @@ def can_be_derived_from(kind: type) -> bool:
 
 @functools.cache
 def converted(original: Any) -> type:
-    @functools.wraps(original.forward)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    kind = next((kind for bases, kind in norm.KINDS.items() if issubclass(original, bases)), None)
+    forward = _norm_forward(original, kind) if kind else _convolution_forward(original)
+    members = {"forward": functools.wraps(original.forward)(forward), "_stands_for": original}
+    members |= {"__module__": original.__module__, "__doc__": original.__doc__}
+    return type(original.__name__, (_Converted, original), members)
+
+
+def _convolution_forward(original: Any) -> Any:
+    @_with_own_code
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._channels_last and args:
+            args = (turned(args[0], len(self.kernel_size)), *args[1:])
         if is_exporting():  # Its graph holds torch's convolutions anyway.
             return original.forward(self, *args, **kwargs)
         if is_dynamo_compiling():
             return with_side_effects(rerouted, self, args, kwargs)
         return rerouted(self, args, kwargs)
 
+    @_with_own_code
     def rerouted(self: nn.Module, args: Any, kwargs: Any) -> Any:
         with Rerouting():
             return original.forward(self, *args, **kwargs)
 
-    # Dynamo limits the compilations of each code object, so classes must not share one.
-    for function in cast(list[types.FunctionType], [forward, rerouted]):
-        function.__code__ = function.__code__.replace()
-    members = {"forward": forward, "_stands_for": original}
-    members |= {"__module__": original.__module__, "__doc__": original.__doc__}
-    return type(original.__name__, (_Converted, original), members)
+    return forward
+
+
+def _norm_forward(original: Any, kind: str) -> Any:
+    @_with_own_code
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if args and (mode := norm.rerouting(self, kind, args[0])):
+            with mode:
+                return original.forward(self, *args, **kwargs)
+        return original.forward(self, *args, **kwargs)
+
+    return forward
+
+
+def _with_own_code(function: Any) -> Any:
+    """Dynamo limits the compilations of each code object, so classes must not share one."""
+    function.__code__ = function.__code__.replace()
+    return function
 
 
 def rebuild(make: Any, *arguments: Any) -> nn.Module:

@@ -1,7 +1,8 @@
 """Batch, instance and group norm, with a residual and an activation."""
 
-from faltung.norm import reference
+from faltung.norm import like_torch, reference
 from faltung.norm.problem import Kind, Norm
+from faltung.norm.select import pays
 from faltung.norm.stages import coefficients, fused, moments, normalize, running_coefficients
 
 __all__ = [
@@ -9,8 +10,10 @@ __all__ = [
     "Norm",
     "coefficients",
     "fused",
+    "like_torch",
     "moments",
     "normalize",
+    "pays",
     "reference",
     "running_coefficients",
 ]

@@ -24,7 +24,7 @@ _routes = Routes()
 def call(fields: tuple[Any, ...], activation: Any, *tensors: Any) -> Tensor:
     """`fields` are those of a `Norm` before its activation. Nothing need have been checked."""
     if is_dynamo_compiling():
-        norm = _checked(fields, activation, *tensors)
+        norm = checked(fields, activation, *tensors)
         if torch_compat.is_exporting() or cache.is_disabled() or not modes.are_ordinary(*tensors):
             return vendor.run(norm, *tensors)
         return operator.NORM(*tensors, *norm[:5], norm.activation.text)
@@ -34,7 +34,7 @@ def call(fields: tuple[Any, ...], activation: Any, *tensors: Any) -> Tensor:
     given = tuple([tensor for tensor in tensors if tensor is not None])
     if given and (run := _routes.find(key, given)):
         return run(*tensors)
-    norm = _checked(fields, activation, *tensors)
+    norm = checked(fields, activation, *tensors)
     if modes.needs_dispatcher() or not modes.are_plain(*tensors):
         is_ours = modes.are_ordinary(*tensors) and select.has_kernels(*tensors)
         return (stages.fused if is_ours else vendor.run)(norm, *tensors)
@@ -44,7 +44,7 @@ def call(fields: tuple[Any, ...], activation: Any, *tensors: Any) -> Tensor:
     return run(*tensors)
 
 
-def _checked(fields: tuple[Any, ...], activation: Any, *tensors: Any) -> Norm:
+def checked(fields: tuple[Any, ...], activation: Any, *tensors: Any) -> Norm:
     kind, groups, uses_input_stats, momentum, eps = fields
     norm = Norm(kind, groups, bool(uses_input_stats), momentum, eps, Activation.of(activation))
     arguments.check(norm, *tensors)

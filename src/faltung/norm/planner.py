@@ -62,7 +62,7 @@ class Planner:
     def apply(
         self, input: Buffer, mean: Buffer, scale: Buffer, shift: Buffer, residual: Any
     ) -> list[Buffer]:
-        return [self._apply(self._dense(input), self._table(mean, scale, shift), residual)]
+        return [self._output(self._dense(input), self._table(mean, scale, shift), residual)]
 
     def forward(
         self,
@@ -80,7 +80,7 @@ class Planner:
         else:
             partials = Partials(running_mean, running_var, 1, (1, 1, channels, 1, 1))
         self._fill(_rows(table), partials, math.prod(size), weight, bias, running_mean, running_var)
-        return [self._apply(input, _rows(table), residual), table]
+        return [self._output(input, _rows(table), residual), table]
 
     def sums(
         self,
@@ -149,7 +149,7 @@ class Planner:
         elif norm.uses_input_stats:
             self.plan += [copy(a, b) for a, b in zip(dense, running, strict=True) if a != b]
 
-    def _apply(self, input: Buffer, table: Table, residual: Any) -> Buffer:
+    def _output(self, input: Buffer, table: Table, residual: Any) -> Buffer:
         output = Buffer("output", self._norm.output(input.layout))
         residual = residual and self._as_output(residual, input)
         self._kernels.apply(self._norm.activation, input, table, residual, output)

@@ -3,10 +3,13 @@
 import torch
 from torch import Tensor
 
+from faltung.norm.problem import Kind
 from faltung.runtime import cache, machines, modes, torch_compat
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _MOST_ENTRIES = 2**28  # samples times channels: kernels count partial sums in 32 bits
+_LEAST_BYTES = 2**23
+_LEAST_BYTES_ON_CPU = 2**20
 
 
 def has_kernels(input: Tensor, *others: Tensor | None) -> bool:
@@ -20,6 +23,15 @@ def has_kernels(input: Tensor, *others: Tensor | None) -> bool:
         and all(map(_example, input.shape))
         and entries <= _MOST_ENTRIES
     )
+
+
+def pays(kind: str, input: Tensor, is_training: bool, keeps_format: bool) -> bool:
+    """With `keeps_format`, a norm of torch's that turns its input channels first will not do."""
+    if keeps_format:
+        return kind == Kind.INSTANCE or not input.is_cpu or input.nbytes >= _LEAST_BYTES_ON_CPU
+    if input.nbytes < _LEAST_BYTES or not (is_training or kind != Kind.BATCH):
+        return False
+    return machines.has_gpu_kernels(input.device)
 
 
 def _example(size: int | torch.SymInt) -> int:

@@ -19,13 +19,20 @@ def run(norm: Norm, input: Tensor, *others: Any) -> Tensor:
     x, weight, bias, *running = (
         t if t is None or len(types) == 1 else t.to(real) for t in (input, *vectors)
     )
-    if norm.kind == Kind.GROUP:
-        z = torch.group_norm(x.contiguous(), norm.groups, weight, bias, norm.eps)
-    else:
-        function: Any = F.batch_norm if norm.kind == Kind.BATCH else F.instance_norm
-        z = function(x, *running, weight, bias, norm.uses_input_stats, norm.momentum, norm.eps)
+    # On a CPU, torch's group norm loses digits if its input is channels last.
+    z = function(norm, x.contiguous() if norm.kind == Kind.GROUP else x, weight, bias, *running)
+    # On a CPU, torch's instance norm of one sample is wrong if its gradient is channels last.
+    # The derivative of this round trip makes that contiguous.
+    z = z.reshape(-1).view(z.shape) if norm.kind == Kind.INSTANCE else z
     for given, updated in zip(vectors[2:], running, strict=True):
         if updated is not given and norm.uses_input_stats:
             given.copy_(updated)
     y = norm.activation.apply(z if residual is None else z + residual)
     return in_format(y.to(norm.dtype or input.dtype), Operand.of(input).is_channels_last)
+
+
+def function(norm: Norm, input: Tensor, weight: Any, bias: Any, *running: Any) -> Tensor:
+    if norm.kind == Kind.GROUP:
+        return torch.group_norm(input, norm.groups, weight, bias, norm.eps)
+    torchs: Any = F.batch_norm if norm.kind == Kind.BATCH else F.instance_norm
+    return torchs(input, *running, weight, bias, norm.uses_input_stats, norm.momentum, norm.eps)

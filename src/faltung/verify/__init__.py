@@ -9,7 +9,7 @@ import torch
 
 from faltung.runtime import machines
 from faltung.runtime.machines import HOPPER
-from faltung.verify import bits, filters, layers
+from faltung.verify import bits, filters, layers, norms
 from faltung.verify.trial import Script, Trial
 
 _DRAWS: dict[str, Callable[[Script], Trial]] = {
@@ -18,6 +18,7 @@ _DRAWS: dict[str, Callable[[Script], Trial]] = {
     "implicit_gemm": functools.partial(layers.draw, layers.DENSE),
     "direct": functools.partial(layers.draw, layers.DIRECT),
     "local": functools.partial(layers.draw, layers.LOCAL),
+    "norm": norms.draw,
     "filter": filters.draw,
     "binary": bits.draw,
 }
