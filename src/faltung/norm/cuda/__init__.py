@@ -20,6 +20,8 @@ from faltung.runtime.plan import Buffer, Plan
 from faltung.runtime.sizes import ceil_div, power_of_two
 
 _PARTS_PER_THREAD = 4  # kPartsInFlight
+# That a multiprocessor holds at once, by each kernel's launch bounds. Sums run as one wave.
+_MOMENT_BLOCKS, _GRADIENT_BLOCKS = 4, 2
 
 
 class Kernels:
@@ -30,7 +32,7 @@ class Kernels:
 
     def moments(self, input: Buffer, is_per_sample: bool) -> Partials:
         matrix, access = _view(is_per_sample, input)
-        walk = walks.for_sums(matrix, access, self._gpu)
+        walk = walks.for_sums(matrix, access, _MOMENT_BLOCKS * self._gpu.multiprocessors)
         partials = Partials.new(matrix, walk.splits, input.layout.device)
         pointers = {"input": input, "partials": _pointers(partials)}
         self._walk("norm_moments", matrix, access, walk, pointers)
@@ -59,7 +61,7 @@ class Kernels:
         grad_residual: Buffer | None,
     ) -> Partials:
         matrix, access = _view(table.is_per_sample, input, grad_output, kept)
-        walk = walks.for_sums(matrix, access, self._gpu)
+        walk = walks.for_sums(matrix, access, _GRADIENT_BLOCKS * self._gpu.multiprocessors)
         partials = Partials.new(matrix, walk.splits, input.layout.device)
         pointers: dict[str, Any] = {"grad_output": grad_output, "input": input}
         pointers |= {"table": _rows(table), "kept": kept, "grad_residual": grad_residual}

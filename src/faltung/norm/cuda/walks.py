@@ -8,10 +8,11 @@ from faltung.runtime.machines import Gpu
 from faltung.runtime.sizes import ceil_div, even_patch, power_of_two
 
 THREADS = 256
-_LOADS = 4  # of 16 bytes that a thread has in flight for each tensor; twice as many if narrower
 _LEAST_STEPS = 8  # of a thread, to pay for its coefficients and its share of a merge
-_POINTWISE_STEPS = 16
-_BLOCKS_PER_MULTIPROCESSOR = 4
+# These are from a sweep on an H200. Halving or doubling one changes the time by a few percent.
+_LOADS = 4  # of 16 bytes that a thread has in flight for each tensor; twice as many if narrower
+_POINTWISE_STEPS = 8
+_POINTWISE_BLOCKS = 4  # for each multiprocessor, before threads take more steps
 _TILE_BYTES = 256  # of a row. Each block leaves a partial sum for each of its columns.
 
 
@@ -39,10 +40,10 @@ class Walk(NamedTuple):
     span: int  # steps from a thread's first pack to past its last
 
 
-def for_sums(matrix: Matrix, access: Access, gpu: Gpu) -> Walk:
-    """Few splits, which interleave, so that the whole grid moves through memory as one front."""
+def for_sums(matrix: Matrix, access: Access, blocks: int) -> Walk:
+    """For about so many `blocks`. The splits interleave, so they cross memory as one front."""
     steps, tiles, slots, walkers = _block(matrix, access, _TILE_BYTES // access.bytes)
-    wanted = gpu.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR // (matrix.samples * tiles)
+    wanted = blocks // (matrix.samples * tiles)
     splits = max(min(wanted, steps // (walkers * access.loads)), 1)
     grid = (matrix.samples * tiles * splits, tiles, splits, slots, walkers)
     return Walk(*_sizes(matrix), *grid, walkers, splits * walkers, steps)
@@ -51,7 +52,7 @@ def for_sums(matrix: Matrix, access: Access, gpu: Gpu) -> Walk:
 def pointwise(matrix: Matrix, access: Access, gpu: Gpu) -> Walk:
     """Many splits, each of which is one piece of memory."""
     steps, tiles, slots, walkers = _block(matrix, access, THREADS)
-    wanted = ceil_div(gpu.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR, matrix.samples * tiles)
+    wanted = ceil_div(gpu.multiprocessors * _POINTWISE_BLOCKS, matrix.samples * tiles)
     rounds = min(steps // (wanted * walkers), _POINTWISE_STEPS) // access.loads
     span = max(rounds, 1) * access.loads * walkers
     splits = ceil_div(steps, span)
