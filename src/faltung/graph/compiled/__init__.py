@@ -30,9 +30,11 @@ class Backend:
     ) -> Callable[..., Any]:
         inductor = torch_compat.InductorBackend(mode, options, None)
         self._inductors[repr((mode, options))] = inductor
-        if not cache.is_disabled():
-            with torch_compat.inductor_settings().patch(inductor.config):
-                rewrite(module)
+        with torch_compat.inductor_settings().patch(inductor.config):
+            is_rewritten = not cache.is_disabled() and rewrite(module)
+        if is_rewritten and any(isinstance(each, torch.SymInt) for each in inputs):
+            # Patterns have chosen the layouts. Inductor's own choice fails on views of such sizes.
+            inductor.config.setdefault("layout_optimization", False)
         config: Any = torch.compiler.config
         tag = config.cache_key_tag + disk_cache.fingerprint(*_SOURCES)
         with config.patch(cache_key_tag=tag), ahead.compiling():

@@ -23,7 +23,7 @@ _PLAIN_MODULES = ("torch", "torch.functional", "torch.nn.functional", "einops.ei
 _SWITCHES_GRADIENTS = ("requires_grad_", "detach_", "retain_grad", "register_hook")
 
 
-def lower(module: fx.GraphModule, rewrite: Callable[[fx.GraphModule], None]) -> None:
+def lower(module: fx.GraphModule, rewrite: Callable[[fx.GraphModule], object]) -> None:
     """Gives each node its value. `rewrite` is for the graphs of activation checkpoints."""
     graph, contexts = module.graph, dict[Node, Any]()
     for node in graph.nodes:

@@ -14,10 +14,11 @@ _OF_INTEREST = re.compile("conv|batch_norm|instance_norm|group_norm|faltung")
 _TRANSFORMS = re.compile("increment_nesting|dual_level")  # Our operators have no rules for those.
 
 
-def rewrite(module: fx.GraphModule, chosen: Iterable[patterns.Pattern] = patterns.PATTERNS) -> None:
+def rewrite(module: fx.GraphModule, chosen: Iterable[patterns.Pattern] = patterns.PATTERNS) -> bool:
+    """In place. Gives False if it has left the graph alone."""
     graph = module.graph
     if not _is_suitable(module):
-        return
+        return False
     operators.lower(module, lambda checkpointed: rewrite(checkpointed, chosen))
     overwrites.remove(graph)
     with fences.standing(graph):
@@ -28,6 +29,7 @@ def rewrite(module: fx.GraphModule, chosen: Iterable[patterns.Pattern] = pattern
             node.meta.setdefault("example_value", node.meta.pop("val"))
     graph.lint()
     module.recompile()
+    return True
 
 
 def _is_suitable(module: fx.GraphModule) -> bool:
