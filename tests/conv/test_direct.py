@@ -212,7 +212,7 @@ class Fused:
         sums = reference.compute(pass_, layer.geometry, prepared, other)
         assert_close(result, epilogue._replace(statistics=None).apply(sums), pass_)
         if moments:
-            expected = epilogue._gather(epilogue.statistics, result.double())
+            expected = epilogue.statistics_of(result.double())
             for found, wanted in zip(moments, expected, strict=True):
                 assert found.shape == wanted.shape
                 assert reference.error(found, wanted) < 1e-5
@@ -268,7 +268,7 @@ def test_statistics_about_a_large_mean(gpu_kernels, name, statistics):
     bias = it.w.new_full((len(it.w),), 40_000 if name == "TF32" else 300)
     epilogue = Epilogue(bias=bias, statistics=statistics)
     results = run_fused("direct", Pass.FPROP, it.layer, it.x, it.w, epilogue=epilogue)
-    expected = epilogue._gather(statistics, results[0].double())
+    expected = epilogue.statistics_of(results[0].double())
     assert reference.error(results[1], expected[0]) < 2e-7
     assert reference.error(results[2], expected[1]) < 2e-3  # of which torch's float32 has half
     flat = run_fused("direct", Pass.FPROP, it.layer, 0 * it.x, it.w, epilogue=epilogue)

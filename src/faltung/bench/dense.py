@@ -1,11 +1,15 @@
 """The dense family: layers with many channels in a group, from published networks."""
 
+import functools
+
 import torch
 from torch import bfloat16, float32
 
-from faltung.bench import layers
+from faltung.bench import fused, layers
 from faltung.bench.layer import Layer
 from faltung.bench.results import Settings, Task
+from faltung.fusion.activations import Activation
+from faltung.runtime import machines
 
 _FEW_CHANNELS = (
     Layer("resnet-stem", (128, 3, 224, 224), 7, 2, outputs=64),
@@ -47,6 +51,8 @@ NARROW = (
     Layer("vocoder-64", (8, 64, 1, 102_400), (1, 7), dilation=(1, 3), outputs=64),
     Layer("vae-128-wide", (1, 128, 1024, 1024), 3, outputs=128),
 )
+# Those that are also measured as fused layers, each with the activation of its network.
+_FUSED = {"unet3d-32": "leaky_relu", "unet2d-32": "leaky_relu", "vae-128-wide": "silu"}
 LAYERS = (*_FEW_CHANNELS, *_GROUPED, *_VOLUMES)
 
 
@@ -67,4 +73,11 @@ def tasks(settings: Settings, algorithm: str = "auto") -> list[Task]:
     chosen += [layer._replace(dtype=bfloat16) for layer in NARROW]
     chosen = [layer._replace(algorithm=algorithm) for layer in chosen + wide]
     chosen += [each._replace(name=f"{each.name}-own", algorithm="implicit_gemm") for each in wide]
-    return layers.tasks(layers.measure, chosen, settings)
+    found = layers.tasks(layers.measure, chosen, settings)
+    is_hopper = machines.describe(settings.device)[0] == machines.HOPPER.architecture
+    for layer in chosen:
+        if is_hopper and (activation := _FUSED.get(layer.name)):
+            layer = layer._replace(name=f"{layer.name}-fused", algorithm="direct")
+            measure = functools.partial(fused.measure, Activation.of(activation))
+            found += layers.tasks(measure, [layer], settings)
+    return found

@@ -33,4 +33,5 @@ def _kernels(device: torch.device) -> str:
         return f"{name}: LLVM kernels"
     lack = triton.unavailable(found.architecture)
     kernels = f"NVRTC kernels; implicit_gemm {lack}" if lack else "NVRTC and Triton kernels"
+    kernels += "; direct needs Hopper" * (found.architecture != machines.HOPPER.architecture)
     return f"{name}, {found.architecture}: {kernels}"

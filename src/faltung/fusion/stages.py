@@ -125,11 +125,11 @@ class Epilogue(NamedTuple):
             slope = prologue.activation.slope(torch, prologue.before_activation(_widened(x)))
             sums = _times(sums, slope, prologue.gate)
         output = sums.to(dtype)
-        return (
-            output if self.statistics is None else (output, *self._gather(self.statistics, output))
-        )
+        return output if self.statistics is None else (output, *self.statistics_of(output))
 
-    def _gather(self, statistics: Statistics, output: Tensor) -> list[Tensor]:
+    def statistics_of(self, output: Tensor) -> list[Tensor]:
+        if (statistics := self.statistics) is None:
+            return []
         values, axes = _widened(output), statistics.axes(output.dim())
         if self.slope is None:
             mean = values.mean(axes, keepdim=True)

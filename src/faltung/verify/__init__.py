@@ -9,7 +9,7 @@ import torch
 
 from faltung.runtime import machines
 from faltung.runtime.machines import HOPPER
-from faltung.verify import bits, filters, layers, norms
+from faltung.verify import bits, filters, fused, layers, norms
 from faltung.verify.trial import Script, Trial
 
 _DRAWS: dict[str, Callable[[Script], Trial]] = {
@@ -17,6 +17,7 @@ _DRAWS: dict[str, Callable[[Script], Trial]] = {
     "winograd": functools.partial(layers.draw, layers.WINOGRAD),
     "implicit_gemm": functools.partial(layers.draw, layers.DENSE),
     "direct": functools.partial(layers.draw, layers.DIRECT),
+    "fused": fused.draw,
     "local": functools.partial(layers.draw, layers.LOCAL),
     "norm": norms.draw,
     "filter": filters.draw,
@@ -27,7 +28,8 @@ _DRAWS: dict[str, Callable[[Script], Trial]] = {
 def kinds(device: torch.device) -> list[str]:
     """Those that have kernels there."""
     machine = machines.describe(device)
-    has = {"implicit_gemm": device.type == "cuda", "direct": machine[0] == HOPPER.architecture}
+    has = dict.fromkeys(("direct", "fused"), machine[0] == HOPPER.architecture)
+    has["implicit_gemm"] = device.type == "cuda"
     return [kind for kind in _DRAWS if has.get(kind, True)]
 
 

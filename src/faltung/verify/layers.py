@@ -40,7 +40,7 @@ _ACTIVATIONS = (None, None, None, None, *list(DEFINITIONS)[1:])
 
 
 def draw(kind: Kind, script: Script) -> Trial:
-    geometry, dtype, allows_tf32 = _geometry(kind, script), torch.float32, False
+    geometry, dtype, allows_tf32 = draw_geometry(kind, script), torch.float32, False
     pass_ = script.pick(*list(Pass)[: 2 if kind == WINOGRAD else 3])
     if script.is_gpu and kind != WINOGRAD:
         dtype = script.pick(torch.float32, torch.float16, torch.bfloat16)
@@ -102,14 +102,18 @@ def draw(kind: Kind, script: Script) -> Trial:
             variances = reference.compute(pass_, geometry, source.square(), other.square())
             error = reference.error(result, expected, float(variances.sum().sqrt()))
             limit = reference.error_limit(pass_, dtype, allows_tf32, kind.algorithm)
-            # The limits are for a typical result, and that of a few values may be less typical.
-            found["error"] = (error, limit * (1 + 4 / math.sqrt(math.prod(shape))))
+            found["error"] = (error, limit * latitude(expected))
         return found
 
     return script.trial(result, errors)
 
 
-def _geometry(kind: Kind, script: Script) -> Geometry:
+def latitude(result: torch.Tensor) -> float:
+    """The limits are for a typical result, and that of a few values may be less typical."""
+    return 1 + 4 / math.sqrt(result.numel())
+
+
+def draw_geometry(kind: Kind, script: Script) -> Geometry:
     dims = script.pick(2, *kind.sizes)
     border = script.pick(Border.CONSTANT, Border.CONSTANT, *PADDING_MODES)
     longest, most_taps = kind.sizes[dims]

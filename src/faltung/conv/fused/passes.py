@@ -75,6 +75,10 @@ class FusedPass(NamedTuple):
         results = torch.ops.faltung.fused_pass.default(*inner._replace(epilogue=fused)._flat())
         return as_list(Epilogue(**parts).apply(results[0])) if parts else results
 
+    def launch(self) -> list[Tensor]:
+        """As `run`, but outside a graph, by the request's algorithm and the planner's passes."""
+        return _route(self.problem(Operand.at), self.request.algorithm)(*self._flat()[0])
+
     def in_torch(self) -> list[Tensor]:
         """In operators that torch can differentiate."""
         (pass_, geometry, *_), channels_last = self.request, bool(self.request.channels_last)
@@ -192,9 +196,9 @@ def _kernel(tensors: list[Tensor], text: str, symbols: list[int]) -> Any:
     return run(*tensors)
 
 
-def _route(problem: Problem) -> Callable[..., Any]:
+def _route(problem: Problem, algorithm: str = "auto") -> Callable[..., Any]:
     """It selects again, since the sizes may not be those that were traced."""
-    kernels = _build(select.select(problem, may_time=True).algorithm, problem)
+    kernels = _build(select.select(problem, algorithm, may_time=True).algorithm, problem)
     fused = stages.operands(problem.epilogue) | stages.operands(problem.prologue, "prologue_")
     given = [*list(problem.arguments)[:2], *fused]
     pick = items.itemgetter(*(given.index(n) if n in given else -1 for n in problem.arguments))

@@ -130,7 +130,7 @@ class Tiling:
         each = steps * tile.warpgroups
         moved = (
             correlation.problem.source.bytes
-            + correlation.pixels * correlation.outputs * target.bytes
+            + correlation.pixels * correlation.outputs * target.moved_bytes(tile.cols)
         )
         in_turn = model.in_turn(instructions, self.parts * (1 + tile.shares_windows / 2))
         return model.Work(

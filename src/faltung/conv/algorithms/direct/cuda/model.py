@@ -12,6 +12,7 @@ from faltung.runtime.sizes import ceil_div, round_up
 
 Item = TypeVar("Item")
 SHARED_BYTES_PER_CYCLE = 128
+SECTOR_BYTES = 32  # the least that L2 moves
 REGISTERS = 512  # of a thread of each warpgroup, together
 _L2_BYTES_PER_CYCLE, _MEMORY_BYTES_PER_CYCLE = 28.0, 17.8
 # Tensor cores keep the register file so busy that every other instruction adds to their time.

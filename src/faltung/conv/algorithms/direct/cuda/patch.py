@@ -7,6 +7,7 @@ import torch
 
 from faltung.conv.algorithms.direct.correlation import Line, Span
 from faltung.conv.algorithms.direct.cuda import operands
+from faltung.conv.algorithms.direct.cuda.model import SECTOR_BYTES
 from faltung.conv.algorithms.direct.cuda.operands import Access, Accesses, Stage, Tensor
 from faltung.fusion.stages import Prologue
 from faltung.runtime.cuda.wgmma import CHUNK_BYTES, WARPGROUP_SIZE
@@ -14,7 +15,6 @@ from faltung.runtime.plan import Buffer
 from faltung.runtime.sizes import ceil_div, round_up
 
 _BANKS = 8  # of shared memory, each as wide as a chunk
-_SECTOR_BYTES = 32  # the least that comes from L2
 
 
 class Source(NamedTuple):
@@ -154,9 +154,9 @@ class Layout(NamedTuple):
             return (
                 self.rows
                 * self.cols
-                * (channels * size + _SECTOR_BYTES / 2 * (channels * size < 64))
+                * (channels * size + SECTOR_BYTES / 2 * (channels * size < 64))
             )
-        return self.rows * channels * (self.cols * size + 2 * _SECTOR_BYTES)
+        return self.rows * channels * (self.cols * size + 2 * SECTOR_BYTES)
 
 
 def _chunk_bank(chunks: int) -> int:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from faltung.conv.algorithms.direct.correlation import Correlation, Span
-from faltung.conv.algorithms.direct.cuda import operands
+from faltung.conv.algorithms.direct.cuda import model, operands
 from faltung.conv.algorithms.direct.cuda.operands import FOLDER, Stage, Tensor
 from faltung.conv.algorithms.direct.cuda.walk import Walk
 from faltung.fusion.stages import Epilogue, Prologue, Statistics
@@ -18,6 +18,8 @@ from faltung.runtime.plan import Buffer, Launch
 from faltung.runtime.sizes import ceil_div
 
 _WARPS, _MOMENT_FLOATS = 4, 4  # of a warpgroup, and as in moments.cuh
+# A sector that two tiles write at different times costs as much as moving so many bytes.
+_SPLIT_SECTOR_BYTES = 280
 _NAMES = {"other": "residual", "shift": "bias"}  # that a plan has for the terms of `as_prologue`
 _CHANNEL_THREADS, _PIXEL_THREADS = 128, 256  # as in the two kernels
 
@@ -109,6 +111,12 @@ class Target(NamedTuple):
     def waste(self) -> float:
         """Of L1's cycles, by narrow accesses."""
         return max(8 / (self.result.access.pack * self.result.access.Scalar.itemsize), 1)
+
+    def moved_bytes(self, cols: int) -> float:
+        """To and from memory for each value, in tiles of so many columns."""
+        access, row = self.result.access, self.spans[2].size
+        splits_sectors = math.gcd(cols, row) * access.Scalar.itemsize % model.SECTOR_BYTES != 0
+        return self.bytes + _SPLIT_SECTOR_BYTES / cols * (splits_sectors and not access.is_last)
 
     def constants(self, outputs: int) -> dict[str, object]:
         return {
