@@ -1,15 +1,16 @@
-// Fprop and dgrad from patches in shared memory, each of which is read from the source once.
+// Fprop and dgrad from patches in shared memory, which all taps of the filter share.
 //
 // A block keeps the filters of a slice of kOutputs channels in shared memory. Its warpgroups work
-// apart, each on its own share of the tiles, so that one multiplies while the others load and store.
+// apart, each on its own share of the tiles, so one multiplies while the others load and store.
 //
 // A narrow layer would leave wgmma waiting for shared memory. So the kStack taps across planes lie
-// side by side in a product's columns, and each plane of the source adds to that many of the target:
+// side by side in a product's columns, and a plane of the source adds to that many of the target:
 //
 //                       tap 2        tap 1        tap 0
-//     plane z  ──►  [ sums z - 2 | sums z - 1 |   sums z   ]  ──►  the first are done, the others move left
+//     plane z  ──►  [ sums z - 2 | sums z - 1 |   sums z   ]
 //
-// A plane is multiplied in parts: groups of its channels, for each tap across planes that is not stacked.
+// The sums on the left are then done, and the others move left. A plane is multiplied in parts:
+// groups of its channels, for each tap across planes that is not stacked.
 
 #include "epilogue.cuh"
 #include "patch.cuh"
@@ -41,7 +42,8 @@ struct Worker {
   Chunk* patches;  // two, which take turns
   Epilogue epilogue;
   // The first warp has the most loads. Its place, and so its scheduler, differs between warpgroups.
-  Patch<Layout, kBorder> patch{(threadIdx.x + threadIdx.x / kWarpgroupSize * kWarpSize) % kWarpgroupSize};
+  Patch<Layout, kBorder> patch{
+      (threadIdx.x + threadIdx.x / kWarpgroupSize * kWarpSize) % kWarpgroupSize};
   int turn = 0;
   float sums[kProducts][kWidth / 2] = {};
 
@@ -56,24 +58,30 @@ struct Worker {
   // `index` counts the parts of all steps since the corner.
   void fetch(Corner corner, unsigned index, bool has_marched = true) {
     corner = corner.after(index / kParts);
-    patch.locate(operands.source.grid, corner.row * Rows::stride, corner.col * Cols::stride, has_marched);
+    const int row = corner.row * Rows::stride, col = corner.col * Cols::stride;
+    patch.locate(operands.source.grid, row, col, has_marched);
     const int plane = corner.plane * Planes::stride + index % kParts / kGroups * Planes::dilation;
     patch.fetch(operands.source, corner.sample, index % kGroups * kInputs, plane);
-    if (kPrefetches && index % kParts == 0 && epilogue.slice == 0 && patch.lane + patch.chunk == 0) prefetch(corner.after(1));
+    if (kPrefetches && index % kParts == 0 && epilogue.slice == 0 && patch.lane + patch.chunk == 0)
+      prefetch(corner.after(1));
   }
 
   // Registers hold too few loads to hide the latency of memory, so one thread sends a row to L2.
   void prefetch(Corner corner) const {
     const auto& [planes, rows, cols] = operands.source.grid;
     const Map& map = operands.source.own;
-    const int row = joined(along(planes, corner.plane * Planes::stride), along(rows, corner.row * Rows::stride));
-    const int col = corner.col * Cols::stride + int(cols.first), first = max(col, 0), end = min(col + Layout::cols, int(cols.size));
-    const char* address = map.data + corner.sample * map.sample_stride + (row + first) * map.pixel_stride;
+    const int row = joined(along(planes, corner.plane * Planes::stride),
+                           along(rows, corner.row * Rows::stride));
+    const int col = corner.col * Cols::stride + int(cols.first);
+    const int first = max(col, 0), end = min(col + Layout::cols, int(cols.size));
+    const char* address =
+        map.data + corner.sample * map.sample_stride + (row + first) * map.pixel_stride;
     if (row >= 0 && first < end) prefetch_to_l2(address, (end - first) * map.pixel_stride);
   }
 
   Table<Layout::prologue, kChunk> coefficients(unsigned index) const {
-    return tables.prologue.part<kChunk>(index % kGroups * kInputs + min(int(patch.chunk), Layout::chunks - 1) * kChunk);
+    const int chunk = min(int(patch.chunk), Layout::chunks - 1);
+    return tables.prologue.part<kChunk>(index % kGroups * kInputs + chunk * kChunk);
   }
 
   void stage(const Table<Layout::prologue, kChunk>& table) {
@@ -81,7 +89,7 @@ struct Worker {
     show_shared_to_products();
   }
 
-  // Column tap `tap` for product `first`, and the taps before it for the next `count - 1` products.
+  // Column tap `tap` for product `first`, and the taps before it for the `count - 1` after it.
   template <int count>
   void start_tap(Left left, Right right, int first, int tap, bool adds) {
     const int col = Layout::lead + col_of(first, 0) * Cols::stride + tap * Cols::dilation;
@@ -89,7 +97,8 @@ struct Worker {
       UNROLL for (int chunk = 0; chunk < Layout::chunks; chunk += 2) {
         const int filter = (row * Layout::chunks + chunk + 1) * Cols::taps - 1 - tap;
         const int window = offset_in<Layout>(chunk, row * Rows::dilation, col);
-        start_product<count * kWidth>(&sums[0][0] + first * kWidth / 2, left.after(window), right.after(filter * kWidth), adds || row || chunk);
+        start_product<count * kWidth>(&sums[0][0] + first * kWidth / 2, left.after(window),
+                                      right.after(filter * kWidth), adds || row || chunk);
       }
     }
   }
@@ -107,7 +116,8 @@ struct Worker {
       begin_products();
       UNROLL for (int i = 0; i < kProducts * (kProducts - 1); ++i) {
         const int product = i % kProducts, nth = i / kProducts, early = kProducts - 1 - product;
-        start_tap<1>(left, right, product, nth < early ? nth : Cols::taps - 1 - (nth - early), adds || nth > 0);
+        const int tap = nth < early ? nth : Cols::taps - 1 - (nth - early);
+        start_tap<1>(left, right, product, tap, adds || nth > 0);
       }
       wait_for_products();
       pin(sums);
@@ -117,7 +127,8 @@ struct Worker {
     pin(sums);
     begin_products();
     UNROLL for (int tap = kCount - 1; tap < Cols::taps; ++tap) {
-      UNROLL for (int first = 0; first < kProducts; first += kCount) start_tap<kCount>(left, right, first, tap, adds || tap > 0);
+      UNROLL for (int first = 0; first < kProducts; first += kCount)
+        start_tap<kCount>(left, right, first, tap, adds || tap > 0);
     }
     end_group_of_products();
   }
@@ -129,7 +140,8 @@ struct Worker {
     const unsigned zero = params.walk.total >> 63;
     UNROLL for (int i = 0; i < kProducts * kWidth / 2; ++i) {
       float* sum = &sums[i / (kWidth / 2)][i % (kWidth / 2)];
-      *sum = i % (kWidth / 2) + by < kWidth / 2 ? sum[by] * one : __uint_as_float(__float_as_uint(*sum) & zero);
+      *sum = i % (kWidth / 2) + by < kWidth / 2 ? sum[by] * one
+                                                : __uint_as_float(__float_as_uint(*sum) & zero);
     }
   }
 
@@ -137,7 +149,8 @@ struct Worker {
   void add_plane(Corner corner, int step, int end) {
     ROLLED for (int part = 0; part < kParts; ++part) {
       const int next = step * kParts + part + 1;
-      const auto table = coefficients(next);  // Once products run, shared memory is slow to answer.
+      // Once products run, shared memory is slow to answer.
+      const auto table = coefficients(next);
       sync_warpgroup();
       start_products(part);
       turn ^= 1;
@@ -158,6 +171,8 @@ struct Worker {
     if (kStack > 1) copy_sums(kSumsOfPlane);
   }
 
+  // A step adds one plane of the source, and finishes the plane kStack - 1 before it. Planes of
+  // zeros at either end are not multiplied.
   void walk(const Segment& segment) {
     constexpr bool kSkipsPadding = kStack > 1 && kBorder == Border::constant;
     const Corner corner = segment.corner;
@@ -172,7 +187,8 @@ struct Worker {
     if (first * kParts + 1 < end * kParts) fetch(corner, first * kParts + 1);
     if (kStack > 1) copy_sums(kWidth / 2);
     ROLLED for (int step = first; step < end; ++step) take_step<true>(corner, step, end);
-    ROLLED for (int step = end; kSkipsPadding && step < steps; ++step) take_step<false>(corner, step, end);
+    ROLLED for (int step = end; kSkipsPadding && step < steps; ++step)
+      take_step<false>(corner, step, end);
   }
 };
 
@@ -198,6 +214,7 @@ direct_fprop(const __grid_constant__ Operands operands, const __grid_constant__ 
     const Segment segment = share.take(params.walk);
     if (kHasTables && segment.begins_sample) worker.load_tables(segment.corner.sample);
     worker.walk(segment);
-    if (kGathersChannels && segment.ends_sample) worker.epilogue.write_channels(operands.target, number);
+    if (kGathersChannels && segment.ends_sample)
+      worker.epilogue.write_channels(operands.target, number);
   }
 }

@@ -8,7 +8,8 @@ struct Params { long long pixels; };
 constexpr int kThreads = 256;
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-direct_pixel_statistics(const __grid_constant__ Operands operands, const __grid_constant__ Params params) {
+direct_pixel_statistics(const __grid_constant__ Operands operands,
+                        const __grid_constant__ Params params) {
   const long long pixel = blockIdx.x * (long long)kThreads + threadIdx.x;
   if (pixel >= params.pixels) return;
   Moments total = {};

@@ -2,8 +2,11 @@
 //
 // A block has a slice of the inputs and the outputs, and a share of the tiles. Its producers stage
 // patches of the input and of the output's gradient in a ring. Its consumers multiply them: the
-// input through registers, where each warp can read another tap, and the gradient in place. The
-// gradient's patch is [row][8 channels][column], so kStack of its rows side by side are one factor.
+// input through registers, where each warp can read another tap, and the gradient in place.
+//
+// kStack taps along one axis shift the gradient instead, and lie side by side in one factor. For
+// taps along rows, the gradient's patch is [row][8 channels][column], so the factor runs on from
+// row to row. For taps along columns, its core matrices overlap, kColStacking columns apart.
 
 #include "partial_sums.cuh"
 #include "patch.cuh"
@@ -15,27 +18,32 @@ struct Params { Walk walk; };
 constexpr int kWarpgroups = 4, kProducers = kWarpgroups - kConsumers;
 constexpr int kInputSlices = (Input::channels + kInputs - 1) / kInputs;
 constexpr int kSlices = kInputSlices * ((Gradient::channels + kOutputs - 1) / kOutputs);
-constexpr int kEarlier = (Planes::taps - 1) * Planes::dilation;  // planes that a step reads besides its own
-constexpr int kDepth = 2 * kChunk;                               // pixels in a product
+// The planes that a step reads besides its own. They stay in the ring from the steps before.
+constexpr int kEarlier = (Planes::taps - 1) * Planes::dilation;
+constexpr int kDepth = 2 * kChunk;  // pixels in a product
 constexpr int kSlotChunks = Input::size + Gradient::size;
 constexpr int kUnmasked = -1;
 
 struct alignas(128) Ring {
   Barrier filled[kSlots], emptied[kSlots];
-  Chunk zeros;
+  Chunk zeros;  // for masked inputs
 
-  static Chunk* input(unsigned step) { return dynamic_shared<Chunk>() + step % kSlots * kSlotChunks; }
+  static Chunk* input(unsigned step) {
+    return dynamic_shared<Chunk>() + step % kSlots * kSlotChunks;
+  }
   static Chunk* gradient(unsigned step) { return input(step) + Input::size; }
 };
 
 // wgmma cannot transpose TF32, so its gradient lies as [8 columns][column % 2][channel][4 columns].
 inline void put_transposed(Chunk* patch, int chunk, int row, int col, Chunk value) {
-  Chunk* first = patch + offset_in<Gradient>(chunk / 2, row, col / 8 * 16 + col % 2 * 8 + chunk % 2 * 4);
+  const int place = col / 8 * 16 + col % 2 * 8 + chunk % 2 * 4;
+  Chunk* first = patch + offset_in<Gradient>(chunk / 2, row, place);
   UNROLL for (int i = 0; i < 4; ++i) first[i].words[col % 8 / 2] = value.words[i];
 }
 
 // The producers take turns. `step` counts on from round to round.
-inline void produce(const Operands& operands, const Params& params, Ring& ring, int producer, unsigned& step) {
+inline void produce(const Operands& operands, const Params& params, Ring& ring, int producer,
+                    unsigned& step) {
   const int first_input = blockIdx.x % kSlices % kInputSlices * kInputs;
   const int first_output = blockIdx.x % kSlices / kInputSlices * kOutputs;
   Table<Input::prologue, kChunk> table;
@@ -46,7 +54,8 @@ inline void produce(const Operands& operands, const Params& params, Ring& ring, 
     const int sample = segment.corner.sample;
     if (segment.begins_sample) {
       const int first = first_input + input.chunk * kChunk;
-      UNROLL for (int i = 0; i < kChunk; ++i) table.load(i, operands.input.prologue, sample, first + i, first + i < Input::channels);
+      UNROLL for (int i = 0; i < kChunk; ++i)
+        table.load(i, operands.input.prologue, sample, first + i, first + i < Input::channels);
     }
     ROLLED for (int i = -kEarlier; i < segment.length; ++i, ++step) {
       if (step % kProducers != producer) continue;
@@ -62,7 +71,8 @@ inline void produce(const Operands& operands, const Params& params, Ring& ring, 
       if constexpr (kIsHalf<Factor>) gradient.stage({}, ring.gradient(step));
       else gradient.unload({}, [&](int load, int pixel, Chunk value) {
         const unsigned run = gradient.lane + load * gradient.kLanes;
-        put_transposed(ring.gradient(step), gradient.chunk, gradient.row_of(run), gradient.col_of(run) + pixel, value);
+        const int row = gradient.row_of(run), col = gradient.col_of(run) + pixel;
+        put_transposed(ring.gradient(step), gradient.chunk, row, col, value);
       });
       show_shared_to_products();
       ring.filled[step % kSlots].arrive_as_warp();
@@ -70,7 +80,7 @@ inline void produce(const Operands& operands, const Params& params, Ring& ring, 
   }
 }
 
-// Consumers take turns at the panels if there are several, and otherwise at the products.
+// Consumers take turns at the panels if column taps are stacked, and otherwise at the products.
 template <int products, int panels>
 struct Consumer {
   using Right = CoreMatrices<8, kColStacking ? kColStacking : Gradient::chunk_pitch>;
@@ -90,11 +100,13 @@ struct Consumer {
   void find_taps(unsigned step) {
     UNROLL for (int i = 0; i < products * kReads; ++i) {
       const int half = kIsHalf<Factor> ? lane / 8 % 2 : i % 2;
-      const Octet octet = octet_at(min(octet_number(product_at(i / kReads), thread, half), kOctets - 1));
+      const int number = octet_number(product_at(i / kReads), thread, half);
+      const Octet octet = octet_at(min(number, kOctets - 1));
       const int chunk = octet.input / kChunk + (kIsHalf<Factor> ? 0 : lane / 16);
       const int col = octet.col * Cols::dilation + Input::lead + own_col();
-      taps[i / kReads][i % kReads] = Ring::input(step - kEarlier + octet.plane * Planes::dilation) +
-                                     offset_in<Input>(chunk, octet.row * Rows::dilation, col);
+      taps[i / kReads][i % kReads] =
+          Ring::input(step - kEarlier + octet.plane * Planes::dilation) +
+          offset_in<Input>(chunk, octet.row * Rows::dilation, col);
     }
   }
 
@@ -105,8 +117,10 @@ struct Consumer {
     if constexpr (kIsHalf<Factor>) {
       load_transposed_matrices(left, shown(taps[product][0] + offset, own_col()));
     } else {
-      UNROLL for (int i = 0; i < 4; ++i)
-        left[i] = shown(taps[product][i % kReads] + offset + i / 2, own_col() + i / 2)->words[lane / 4 % 4];
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const Chunk* chunk = shown(taps[product][i % kReads] + offset + i / 2, own_col() + i / 2);
+        left[i] = chunk->words[lane / 4 % 4];
+      }
     }
   }
 
@@ -117,26 +131,31 @@ struct Consumer {
     }
   }
 
+  // One batch of left factors is loaded while the products of the one before run.
   void multiply(Right right) {
+    const auto itself = [](const Chunk* chunk, int) { return chunk; };
     unsigned left[kBatches][kBatch * products][4];
     UNROLL for (int first = 0; first < kRows * kInRow; first += kBatch) {
       auto& batch = left[first / kBatch % kBatches];
       if (first >= kBatches * kBatch) wait_for_groups_of_products<kBatches - 1>();
       UNROLL for (int i = 0; i < kBatch * products; ++i)
-        load_left(batch[i], i % products, first + i / products, [](const Chunk* chunk, int) { return chunk; });
+        load_left(batch[i], i % products, first + i / products, itself);
       pin(batch);
       begin_products();
-      UNROLL for (int i = 0; i < kBatch * products; ++i) start(batch[i], right, i % products, first + i / products);
+      UNROLL for (int i = 0; i < kBatch * products; ++i)
+        start(batch[i], right, i % products, first + i / products);
       end_group_of_products();
     }
     wait_for_groups_of_products<0>();
   }
 
   // Reads zeros for the inputs that one of the stacked taps pairs with nothing.
-  void multiply_masked(Right right, const Grid& grid, Corner corner, int stacked, const Chunk* zeros) {
+  void multiply_masked(Right right, const Grid& grid, Corner corner, int stacked,
+                       const Chunk* zeros) {
     ROLLED for (int index = 0; index < kRows * kInRow; ++index) {
       const int row = along(grid.rows, corner.row + index / kInRow + (kColStacking ? 0 : stacked));
-      const int first = corner.col + index % kInRow * kDepth + Gradient::lead + stacked * kColStacking;
+      const int first =
+          corner.col + index % kInRow * kDepth + Gradient::lead + stacked * kColStacking;
       const auto shown = [&](const Chunk* chunk, int col) {
         return joined(row, along(grid.cols, first + col)) < 0 ? zeros : chunk;
       };
@@ -150,18 +169,22 @@ struct Consumer {
     }
   }
 
-  // Whether all sums are finite.
-  bool consume(const Operands& operands, const Params& params, Ring& ring, int masked, unsigned& step) {
+  // Sums over the share, and stores the sums: all, or those of the stacked tap that is `masked`.
+  // Returns whether all are finite.
+  bool consume(const Operands& operands, const Params& params, Ring& ring, int masked,
+               unsigned& step) {
     for (Share share(params.walk, blockIdx.x / kSlices); !share.is_done();) {
       const Segment segment = share.take(params.walk);
       ROLLED for (int i = -kEarlier; i < segment.length; ++i, ++step) {
         ring.filled[step % kSlots].wait(step / kSlots);
         if (i >= 0) {
-          const Right right = Right::at(ring.gradient(step) + offset_in<Gradient>(panel_at(0), 0, Gradient::lead));
+          const int offset = offset_in<Gradient>(panel_at(0), 0, Gradient::lead);
+          const Right right = Right::at(ring.gradient(step) + offset);
+          const Grid& grid = operands.gradient.grid;
           find_taps(step);
           pin(sums);
           if (masked == kUnmasked) multiply(right);
-          else multiply_masked(right, operands.gradient.grid, segment.corner.after(i), masked, &ring.zeros);
+          else multiply_masked(right, grid, segment.corner.after(i), masked, &ring.zeros);
           pin(sums);
         }
         if (int(step) >= kEarlier) ring.emptied[(step - kEarlier) % kSlots].arrive_as_warp();
@@ -173,20 +196,23 @@ struct Consumer {
       const int own = i / (kWidth / 8), block = i % (kWidth / 8);
       const float* four = &sums[own][4 * block];
       UNROLL for (int j = 0; j < 4; ++j) are_finite &= is_finite(four[j]);
-      if (masked == kUnmasked || masked == 8 * block / kPanelOutputs)
-        quads[product_at(own / panels) * kProductQuads + (panel_at(own % panels) * kWidth / 8 + block) * kWarpgroupSize] = {four[0], four[1], four[2], four[3]};
+      if (masked != kUnmasked && masked != 8 * block / kPanelOutputs) continue;
+      const int in_product = (panel_at(own % panels) * kWidth / 8 + block) * kWarpgroupSize;
+      const int place = product_at(own / panels) * kProductQuads + in_product;
+      quads[place] = {four[0], four[1], four[2], four[3]};
     }
     return are_finite;
   }
 };
 
-// At the edges, an input meets zeros for the taps that do not read it, and 0 times NaN is NaN. So if
-// a sum is not finite, each of the stacked taps is done again, with those inputs masked.
+// At the edges, an input meets zeros for the taps that do not read it, and 0 times NaN is NaN. So
+// if a sum is not finite, each of the stacked taps is done again, with those inputs masked.
 template <class Round>
 void in_rounds(Round are_finite) {
   unsigned step = 0;
   ROLLED for (int masked = kUnmasked; masked < kStack; ++masked) {
-    if (!any_in_block<kWarpgroups * kWarpgroupSize>(!are_finite(masked, step) || masked != kUnmasked)) break;
+    const bool goes_on = !are_finite(masked, step) || masked != kUnmasked;
+    if (!any_in_block<kWarpgroups * kWarpgroupSize>(goes_on)) break;
   }
 }
 
@@ -203,14 +229,25 @@ direct_wgrad(const __grid_constant__ Operands operands, const __grid_constant__ 
   const int warpgroup = warpgroup_index();
   if (warpgroup >= kConsumers) {
     keep_registers<kProducerRegisters, 128>();
-    in_rounds([&](int, unsigned& step) { return produce(operands, params, ring, warpgroup - kConsumers, step), true; });
+    in_rounds([&](int, unsigned& step) {
+      produce(operands, params, ring, warpgroup - kConsumers, step);
+      return true;
+    });
   } else {
     keep_registers<kConsumerRegisters, 128>();
     in_rounds([&](int masked, unsigned& step) {
-      constexpr int kMost = (kProducts + kConsumers - 1) / kConsumers, kFewest = kColStacking ? 1 : kProducts / kConsumers;
-      const auto consume = [&](auto consumer) { return consumer.consume(operands, params, ring, masked, step); };
-      if constexpr (kColStacking) return consume(Consumer<kProducts, (kPanels + kConsumers - 1) / kConsumers>{warpgroup});
-      else return warpgroup < kProducts % kConsumers ? consume(Consumer<kMost, 1>{warpgroup}) : consume(Consumer<kFewest, 1>{warpgroup});
+      // Both branches are compiled, so neither may have a consumer without sums.
+      constexpr int kMost = (kProducts + kConsumers - 1) / kConsumers;
+      constexpr int kFewest = kColStacking ? 1 : kProducts / kConsumers;
+      const auto consume = [&](auto consumer) {
+        return consumer.consume(operands, params, ring, masked, step);
+      };
+      if constexpr (kColStacking) {
+        return consume(Consumer<kProducts, (kPanels + kConsumers - 1) / kConsumers>{warpgroup});
+      } else {
+        return warpgroup < kProducts % kConsumers ? consume(Consumer<kMost, 1>{warpgroup})
+                                                  : consume(Consumer<kFewest, 1>{warpgroup});
+      }
     });
   }
 }

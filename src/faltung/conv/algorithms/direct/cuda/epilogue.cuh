@@ -1,7 +1,14 @@
 // From a warpgroup's sums for one plane to the target, and to its statistics.
 //
-// A product has 64 pixels, as one row or as 8 by 8, and a thread holds two of them. Where the target
-// is channels first, kAdjacent products take turns along a row, so that a thread has neighbours.
+// A product has 64 pixels, as one row or as 8 by 8, and a thread holds two of them. A tile's
+// products lie side by side, or take turns along a row, each kInterleaving columns after the last:
+//
+//     side by side     0 0 0 0 ... 1 1 1 1 ...
+//     interleaved      0 1 0 1 0 1 0 1 ...
+//
+// Interleaved products can share their windows (direct_fprop.cu). And where the target is channels
+// first, they give a thread kAdjacent neighbours to store together, which are a spot.
+//
 // The filters are in such an order that a thread's columns are runs of kRun adjacent channels.
 #pragma once
 
@@ -17,8 +24,10 @@ struct Target {
   Map slope_input;
   StageMaps slope;
   Grid grid;
-  Moments* of_channels;  // [channel][share + sample][warp]: both numbers only ever grow
-  long long places;      // for each channel
+  // [channel][share + sample][warp]. Along the walk neither number falls, so no two pairs that
+  // occur have the same sum.
+  Moments* of_channels;
+  long long places;  // for each channel
   float *first_of_pixels, *second_of_pixels;  // [slice][sample][pixel]
   long long samples, pixels;
 };
@@ -26,9 +35,10 @@ struct Target {
 constexpr int kProductCols = 64 / kRows, kProducts = kCols / kProductCols;
 constexpr int kSumsOfPlane = kOutputs / 2;  // that a thread holds of each product
 
-// Of the target, from the tile's corner.
+// The column of a product's pixel `index` in a row, counted from the tile's corner.
 constexpr int col_of(int product, int index) {
-  return kInterleaving ? index * kProducts + product * kInterleaving : product * kProductCols + index;
+  return kInterleaving ? index * kProducts + product * kInterleaving
+                       : product * kProductCols + index;
 }
 
 struct EpilogueTables {
@@ -58,11 +68,12 @@ struct Epilogue {
   int pixels[kSpots];  // within a plane
   int sample, plane;
   Inputs inputs[kRuns][kSpots];
-  float count = 0;
+  float count = 0;  // of the pixels in `of_channels`
   Sums of_channels[kRuns][kRun] = {};
 
   explicit Epilogue(int slice) : slice(slice) {}
 
+  // The first channel of one of this thread's runs, within the slice.
   static int first_of(int run) { return (4 * run + threadIdx.x % 4) * kRun; }
 
   Place place(int run, int spot) const {
@@ -74,7 +85,8 @@ struct Epilogue {
     UNROLL for (int spot = 0; spot < kSpots; ++spot) {
       const unsigned index = threadIdx.x / 32 % 4 * 16 + spot % 2 * 8 + threadIdx.x % 32 / 4;
       const int col = col_of(spot / 2 * kAdjacent, index % kProductCols);
-      pixels[spot] = joined(along(grid.rows, corner.row + index / kProductCols), along(grid.cols, corner.col + col));
+      pixels[spot] = joined(along(grid.rows, corner.row + index / kProductCols),
+                            along(grid.cols, corner.col + col));
     }
   }
 
@@ -91,8 +103,10 @@ struct Epilogue {
     }
   }
 
+  // Stores the plane whose sums come first in each product.
   template <int size>
-  void finish(const Target& target, const EpilogueTables& tables, const float (&sums)[kProducts][size]) {
+  void finish(const Target& target, const EpilogueTables& tables,
+              const float (&sums)[kProducts][size]) {
     Sums of_pixels[kSpots][kAdjacent] = {};
     UNROLL for (int run = 0; run < kRuns; ++run) {
       const auto epilogue = tables.epilogue.part<kRun>(first_of(run));
@@ -113,8 +127,10 @@ struct Epilogue {
         // The statistics are those of the values as they are stored.
         UNROLL for (int i = 0; i < kAdjacent * kRun; ++i) {
           const int p = i / kRun, c = i % kRun;
-          const float centred = kHasSlope ? given.slope.centred(slope, given.slope_input(p, c), p, c) : 0.f;
+          const float centred =
+              kHasSlope ? given.slope.centred(slope, given.slope_input(p, c), p, c) : 0.f;
           if (kGathersChannels) {
+            // If any of a thread's pixels is inside the target, its first one is.
             if (spot == 0 && p == 0 && count == 0) of_channels[run][c].pivot = result(p, c);
             of_channels[run][c].add(result(p, c), centred);
           }
@@ -131,10 +147,13 @@ struct Epilogue {
     }
   }
 
+  // Four neighbouring lanes have the slice's channels of a pixel.
   void write_pixels(const Target& target, int spot, const Sums (&sums)[kAdjacent]) const {
     int channels = 0;
-    UNROLL for (int run = 0; run < kRuns; ++run) channels += min(max(place(run, spot).room, 0), int(kRun));
-    const long long first = (slice * target.samples + sample) * target.pixels + plane + pixels[spot];
+    UNROLL for (int run = 0; run < kRuns; ++run)
+      channels += min(max(place(run, spot).room, 0), int(kRun));
+    const long long first =
+        (slice * target.samples + sample) * target.pixels + plane + pixels[spot];
     UNROLL for (int p = 0; p < kAdjacent; ++p) {
       Moments moments = sums[p].of(channels);
       moments.merge_lanes<1, 2>();
@@ -152,8 +171,9 @@ struct Epilogue {
       of_channels[i / kRun][i % kRun] = {};
       moments.merge_lanes<4, 16>();
       const int channel = slice * kOutputs + first_of(i / kRun) + i % kRun;
-      if (threadIdx.x % 32 < 4 && channel < kTargetChannels)
-        target.of_channels[channel * target.places + 4 * (share + sample) + threadIdx.x / 32 % 4] = moments;
+      if (threadIdx.x % 32 >= 4 || channel >= kTargetChannels) continue;
+      const long long first = channel * target.places + 4 * (share + sample);
+      target.of_channels[first + threadIdx.x / 32 % 4] = moments;
     }
     count = 0;
   }

@@ -20,15 +20,17 @@ int along(const Axis& axis, int coordinate) {
   return unsigned(position) < unsigned(size) ? position * int(axis.stride) : kOutside;
 }
 
+// The sum of two results of `along`.
 inline int joined(int outer, int inner) { return (outer | inner) < 0 ? kOutside : outer + inner; }
 
 // Strides count bytes.
 struct Map { char* data; long long sample_stride, channel_stride, pixel_stride; };
 
-// Where a fragment begins: `plane` and `pixel` add up, and either may be kOutside. It has `room` channels before the tensor's end.
+// Where a fragment begins: `plane` and `pixel` add up, and either may be kOutside. It has `room`
+// channels before the tensor's end.
 struct Place { int sample, channel, plane, pixel, room; };
 
-// The room after `channel`. Where `piece`s divide the channels, it is never short, and no load asks.
+// The channels from `channel` on. Where `piece`s divide them, it is a constant that no load tests.
 template <int channels, int piece>
 int room_after(int channel) { return channels % piece ? channels - channel : piece; }
 
@@ -52,11 +54,15 @@ struct Fragment {
     const int pixel = pixel_of(pack * kPack), channel = channel_of(pack * kPack);
     char* line = map.data + place.sample * map.sample_stride + place.channel * channel_stride;
     const unsigned index = unsigned(place.plane) + place.pixel;
-    char* first = Access::is_last ? advanced(line, index + pixel, pixel_stride) + channel * sizeof(Scalar)
-                                  : advanced(line + channel * channel_stride, index, pixel_stride) + pixel * sizeof(Scalar);
+    char* first =
+        Access::is_last
+            ? advanced(line, index + pixel, pixel_stride) + channel * sizeof(Scalar)
+            : advanced(line + channel * channel_stride, index, pixel_stride) +
+                  pixel * sizeof(Scalar);
     return reinterpret_cast<Pack<Scalar, kPack>*>(first);
   }
 
+  // What the fragments of a plane have in common is worked out once, which leaves one comparison.
   static bool exists(Place place, int pack) {
     const bool has_line = place.plane >= 0 && channel_of(pack * kPack) < place.room;
     return place.pixel >= opaque(has_line ? 0 : 0x7fffffff);
@@ -88,6 +94,7 @@ struct Fragment {
   }
 
   void store(const Map& map, Place place) const {
-    UNROLL for (int pack = 0; pack < kPacks; ++pack) store_if(address(map, place, pack), packs[pack], exists(place, pack));
+    UNROLL for (int pack = 0; pack < kPacks; ++pack)
+      store_if(address(map, place, pack), packs[pack], exists(place, pack));
   }
 };

@@ -27,14 +27,16 @@ template <class Layout, Border border = Border::constant>
 struct Patch {
   using Access = typename Layout::access;
   using Stage = typename Layout::prologue;
-  static constexpr int kRun = Access::is_last ? 1 : Access::pack;  // pixels that are loaded together
+  static constexpr int kRun = Access::is_last ? 1 : Access::pack;  // pixels in one load
   static constexpr int kRunsInRow = Layout::cols / kRun, kRuns = Layout::rows * kRunsInRow;
   static constexpr int kLanes = kWarpgroupSize / Layout::chunks;  // threads that share a chunk
   static constexpr int kLoads = (kRuns + kLanes - 1) / kLanes;
 
   unsigned chunk, lane;
   int pixels[kLoads];  // within a plane
-  int located, shift, plane;
+  int located;         // where the patch began along kMarch when `pixels` were found, or kOutside
+  int shift;           // in pixels, since then
+  int plane;           // where the plane begins, plus that shift
   Fragment<Access, kRun, kChunk> values[kLoads];
   Terms<Stage, kRun, kChunk> terms[kLoads];
 
@@ -44,7 +46,8 @@ struct Patch {
         lane(Access::is_last ? thread / Layout::chunks : thread % kLanes) {}
 
   bool has(int load) const {
-    const bool is_busy = kWarpgroupSize % Layout::chunks == 0 || (lane < kLanes && chunk < Layout::chunks);
+    const bool is_busy =
+        kWarpgroupSize % Layout::chunks == 0 || (lane < kLanes && chunk < Layout::chunks);
     return is_busy && ((load + 1) * kLanes <= kRuns || lane + load * kLanes < kRuns);
   }
   static int row_of(unsigned run) { return Layout::rows > 1 ? run / kRunsInRow : 0; }
@@ -53,7 +56,8 @@ struct Patch {
   // While a patch moves along an axis without touching its ends, all of its pixels move alike.
   void locate(const Grid& grid, int row, int col, bool has_marched) {
     const Axis& axis = kMarch == 1 ? grid.rows : grid.cols;
-    const int coordinate = kMarch == 1 ? row : col, length = kMarch == 1 ? Layout::rows : Layout::cols;
+    const int coordinate = kMarch == 1 ? row : col;
+    const int length = kMarch == 1 ? Layout::rows : Layout::cols;
     const int first = along(axis, coordinate + length - 1) < 0 ? kOutside : along(axis, coordinate);
     const bool moves_alike = has_marched && (kMarch == 0 || (first >= 0 && located >= 0));
     shift = kMarch != 0 && moves_alike ? first - located : 0;
@@ -61,7 +65,8 @@ struct Patch {
     located = first;
     UNROLL for (int i = 0; i < kLoads; ++i) {
       const unsigned run = unknown(lane) + i * kLanes;
-      const int pixel = joined(along<border>(grid.rows, row + row_of(run)), along<border>(grid.cols, col + col_of(run)));
+      const int pixel = joined(along<border>(grid.rows, row + row_of(run)),
+                               along<border>(grid.cols, col + col_of(run)));
       pixels[i] = has(i) ? pixel : kOutside;
     }
   }
@@ -70,7 +75,8 @@ struct Patch {
     plane = joined(along<border>(source.grid.planes, plane_coordinate), shift);
     const int channel = first_channel + chunk * kChunk;
     const int room = room_after<Layout::channels, Layout::chunks * kChunk>(channel);
-    const bool is_beside = Layout::own_channels < Layout::channels && channel >= Layout::own_channels;
+    const bool is_beside =
+        Layout::own_channels < Layout::channels && channel >= Layout::own_channels;
     const Map map = is_beside ? source.beside : source.own;
     const int map_channel = channel - is_beside * Layout::own_channels;
     UNROLL for (int i = 0; i < kLoads; ++i) {
@@ -84,7 +90,8 @@ struct Patch {
       return reinterpret_cast<const Chunk&>(values[load]);
     } else {
       float channels[kChunk];
-      UNROLL for (int c = 0; c < kChunk; ++c) channels[c] = terms[load].apply(table, values[load](pixel, c), pixel, c);
+      UNROLL for (int c = 0; c < kChunk; ++c)
+        channels[c] = terms[load].apply(table, values[load](pixel, c), pixel, c);
       return chunk_of(channels);
     }
   }
@@ -101,7 +108,8 @@ struct Patch {
   // Mostly, a thread's chunks lie at constant distances from its first, which saves registers.
   void stage(const Table<Stage, kChunk>& table, Chunk* patch) const {
     constexpr bool kIsLinear = Layout::phases == 1 && Layout::row_pitch == Layout::cols;
-    constexpr bool kRepeats = Layout::rows == 1 || kLanes % kRunsInRow == 0 || kRunsInRow % kLanes == 0;
+    constexpr bool kRepeats =
+        Layout::rows == 1 || kLanes % kRunsInRow == 0 || kRunsInRow % kLanes == 0;
     constexpr bool kIsRegular = kIsLinear || (kRepeats && kLanes * kRun % Layout::phases == 0);
     unload(table, [&](int load, int pixel, Chunk value) {
       const int runs = kIsRegular * load * kLanes, own = lane + load * kLanes - runs;

@@ -1,7 +1,7 @@
 // The formula of a `Prologue` in fusion/stages.py. It serves the epilogue and its slope too.
 //
-// A `Stage` has an Access for each term, and the activation. Terms that vary from pixel to pixel are
-// loaded with the values. The others are read once for each sample, into a table.
+// A `Stage` has an Access for each term, and the activation. Terms that vary from pixel to pixel
+// are loaded with the values. The others are read once for each sample, into a table.
 #pragma once
 
 #include "operands.cuh"
@@ -20,7 +20,8 @@ struct alignas(16) Coefficients {
 
   void load(int i, const Map& map, int sample, int channel, bool exists) {
     const char* at = map.data + sample * map.sample_stride + channel * map.channel_stride;
-    if (kIsUsed) values[i] = ::load<1>(reinterpret_cast<const typename Access::Scalar*>(at), exists)[0];
+    using Scalar = typename Access::Scalar;
+    if (kIsUsed) values[i] = ::load<1>(reinterpret_cast<const Scalar*>(at), exists)[0];
   }
 
   template <int size>
@@ -69,7 +70,9 @@ struct Terms {
   }
 
 #define TERM(term, otherwise) \
-  (!Stage::term::is_given ? otherwise : Stage::term::by_pixel ? term(pixel, channel) : table.term[channel])
+  (!Stage::term::is_given  ? otherwise \
+   : Stage::term::by_pixel ? term(pixel, channel) \
+                           : table.term[channel])
 
   float centred(const Table<Stage, channels>& table, float x, int pixel, int channel) const {
     return x - TERM(mean, 0.f);
@@ -83,7 +86,8 @@ struct Terms {
   float apply(const Table<Stage, channels>& table, float x, int pixel, int channel) const {
     x = scaled(table, centred(table, x, pixel, channel), pixel, channel) * TERM(pixel_scale, 1.f);
     x += TERM(shift, -0.f);
-    if (Stage::other::is_given) x += (TERM(other, 0.f) - TERM(other_mean, 0.f)) * TERM(other_scale, 1.f);
+    if (Stage::other::is_given)
+      x += (TERM(other, 0.f) - TERM(other_mean, 0.f)) * TERM(other_scale, 1.f);
     return Stage().activation(x) * TERM(gate, 1.f);
   }
 #undef TERM

@@ -11,7 +11,8 @@ struct Corner {
   int sample, plane, row, col;
 
   Corner after(int steps) const {
-    return {sample, plane + (kMarch == 0) * steps, row + (kMarch == 1) * steps * kRows, col + (kMarch == 2) * steps * kCols};
+    return {sample, plane + (kMarch == 0) * steps, row + (kMarch == 1) * steps * kRows,
+            col + (kMarch == 2) * steps * kCols};
   }
 };
 
@@ -20,12 +21,15 @@ struct Segment { Corner corner; int length; bool begins_sample, ends_sample; };
 inline unsigned start_of(const Walk& walk, int share) { return share * walk.total / walk.shares; }
 
 // The share that has a tile.
-inline int share_of(const Walk& walk, long long tile) { return ((tile + 1) * walk.shares - 1) / walk.total; }
+inline int share_of(const Walk& walk, long long tile) {
+  return ((tile + 1) * walk.shares - 1) / walk.total;
+}
 
 struct Share {
   unsigned first, next, end;
 
-  Share(const Walk& walk, int share) : first(start_of(walk, share)), next(first), end(start_of(walk, share + 1)) {}
+  Share(const Walk& walk, int share)
+      : first(start_of(walk, share)), next(first), end(start_of(walk, share + 1)) {}
 
   bool is_done() const { return next == end; }
 

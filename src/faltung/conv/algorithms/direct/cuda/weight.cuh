@@ -8,6 +8,7 @@ struct Weight {
   bool has(int output, int input) const { return output < outputs && input < inputs; }
 
   Factor* at(int output, int input, int plane, int row, int col) const {
-    return data + output * output_stride + input * input_stride + plane * plane_stride + row * row_stride + col * col_stride;
+    return data + output * output_stride + input * input_stride + plane * plane_stride +
+           row * row_stride + col * col_stride;
   }
 };
