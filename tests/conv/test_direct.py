@@ -18,11 +18,12 @@ from faltung.conv import planner, reference, select
 from faltung.conv.algorithms import direct
 from faltung.conv.algorithms.direct import cuda
 from faltung.conv.algorithms.direct.correlation import correlations
-from faltung.conv.problem import Pass
+from faltung.conv.problem import Pass, Problem
 from faltung.fusion.activations import Activation
 from faltung.fusion.stages import Epilogue, Prologue, Slope, Statistics
 from faltung.runtime import cache, machines
 from faltung.runtime.cuda import nvrtc
+from faltung.runtime.layout import Operand
 from faltung.runtime.plan import Call, Launch
 from faltung.verify import data
 
@@ -132,6 +133,16 @@ def test_each_gpu_tile(gpu_kernels, name, monkeypatch):
 )
 def test_shares_of_many_tiles(layer, layout):
     check_passes(dataclasses.replace(layer, layout=layout), "cuda", "direct")
+
+
+def test_a_halo_that_leaves_wgrad_fewer_slots_than_producers(gpu_kernels):
+    size = 700 if gpu_kernels.name == "emulated" else 200_000
+    layer = narrow((size,), 3, 8, 16, dilation=1024, padding=1024, batch=1, dtype=float32)
+    it = Fused(layer, gpu_kernels.device)
+    problem = Problem.of(Pass.WGRAD, layer.geometry, Operand.at(it.x), Operand.at(it.y))
+    (tiling,) = cuda.tilings(problem, machines.describe(it.x.device))
+    assert (tiling.slots, tiling.tile.consumers) == (2, 1)
+    it.check(Pass.WGRAD, it.x, it.y, Prologue())
 
 
 @pytest.mark.gpu
@@ -249,6 +260,13 @@ def test_norms_over_channels(gpu_kernels, name):
     it.check(Pass.WGRAD, it.x, it.y, norm)
     epilogue = Epilogue(slope=Slope(it.x, norm), statistics=Statistics.PIXELS)
     it.check(Pass.DGRAD, it.y, it.w, Prologue(), epilogue, name not in ("strided", "reflect"))
+
+
+def test_a_flat_pixel_overflows_in_no_channel_that_pads_a_chunk(gpu_kernels):
+    it = Fused(narrow((4, 9), 3, 12, 8, batch=1, dtype=float16), gpu_kernels.device)
+    it.x[..., 2, 3] = 100
+    variance, mean = torch.var_mean(it.x.float(), 1, keepdim=True)
+    it.check(Pass.FPROP, it.x, it.w, Prologue(mean, pixel_scale=(variance + 1e-6).rsqrt()))
 
 
 @cases(FUSED)

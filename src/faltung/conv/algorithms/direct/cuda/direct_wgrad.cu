@@ -15,7 +15,10 @@
 struct Operands { Source input, gradient; Quad* partial_sums; };
 struct Params { Walk walk; };
 
-constexpr int kWarpgroups = 4, kProducers = kWarpgroups - kConsumers;
+constexpr int kWarpgroups = 4;
+// A barrier tells only odd phases from even ones. With more producers than slots, one could be two
+// laps of the ring ahead of the consumers, and overwrite a slot. Any other warpgroup idles.
+constexpr int kProducers = kWarpgroups - kConsumers < kSlots ? kWarpgroups - kConsumers : kSlots;
 constexpr int kInputSlices = (Input::channels + kInputs - 1) / kInputs;
 constexpr int kSlices = kInputSlices * ((Gradient::channels + kOutputs - 1) / kOutputs);
 // The planes that a step reads besides its own. They stay in the ring from the steps before.

@@ -31,12 +31,17 @@ struct Patch {
   static constexpr int kRunsInRow = Layout::cols / kRun, kRuns = Layout::rows * kRunsInRow;
   static constexpr int kLanes = kWarpgroupSize / Layout::chunks;  // threads that share a chunk
   static constexpr int kLoads = (kRuns + kLanes - 1) / kLanes;
+  // The channels that fill up the last chunk meet weights of zero, so they must stay finite. Terms
+  // for each pixel could make them overflow, so with such terms only the first kKept are kept.
+  static constexpr int kRagged = Layout::channels % kChunk;
+  static constexpr int kKept = kSpansChannels<Stage> && kRagged ? kRagged : kChunk;
 
   unsigned chunk, lane;
   int pixels[kLoads];  // within a plane
   int located;         // where the patch began along kMarch when `pixels` were found, or kOutside
   int shift;           // in pixels, since then
   int plane;           // where the plane begins, plus that shift
+  int room;            // as in a Place
   Fragment<Access, kRun, kChunk> values[kLoads];
   Terms<Stage, kRun, kChunk> terms[kLoads];
 
@@ -74,7 +79,7 @@ struct Patch {
   void fetch(const Source& source, int sample, int first_channel, int plane_coordinate) {
     plane = joined(along<border>(source.grid.planes, plane_coordinate), shift);
     const int channel = first_channel + chunk * kChunk;
-    const int room = room_after<Layout::channels, Layout::chunks * kChunk>(channel);
+    room = room_after<Layout::channels, Layout::chunks * kChunk>(channel);
     const bool is_beside =
         Layout::own_channels < Layout::channels && channel >= Layout::own_channels;
     const Map map = is_beside ? source.beside : source.own;
@@ -92,6 +97,7 @@ struct Patch {
       float channels[kChunk];
       UNROLL for (int c = 0; c < kChunk; ++c)
         channels[c] = terms[load].apply(table, values[load](pixel, c), pixel, c);
+      UNROLL for (int c = kKept; c < kChunk; ++c) channels[c] = c < room ? channels[c] : 0.f;
       return chunk_of(channels);
     }
   }

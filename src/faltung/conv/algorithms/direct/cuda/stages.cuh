@@ -11,6 +11,12 @@
 
 struct StageMaps { Map mean, scale, pixel_scale, other, other_mean, other_scale, shift, gate; };
 
+// Whether some term has one value for all channels of a pixel, even for those that do not exist.
+#define SPANS_CHANNELS(term) (Stage::term::by_pixel && !Stage::term::by_channel) ||
+template <class Stage>
+constexpr bool kSpansChannels = EACH_TERM(SPANS_CHANNELS) false;
+#undef SPANS_CHANNELS
+
 template <class Access, int channels>
 struct alignas(16) Coefficients {
   static constexpr bool kIsUsed = Access::is_given && !Access::by_pixel;
