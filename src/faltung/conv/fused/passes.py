@@ -15,7 +15,7 @@ from faltung.conv import operator, planner, select
 from faltung.conv.algorithms import ALGORITHMS, vendor
 from faltung.conv.cost import of_passes
 from faltung.conv.fused import forms
-from faltung.conv.problem import Geometry, Mode, Pass, Problem, Request
+from faltung.conv.problem import Mode, Pass, Problem, Request
 from faltung.fusion import stages
 from faltung.fusion.stages import Epilogue, Prologue
 from faltung.runtime import ahead, cache, flops, machines
@@ -84,12 +84,8 @@ class FusedPass(NamedTuple):
         (pass_, geometry, *_), channels_last = self.request, bool(self.request.channels_last)
         plain, rest = self._with_prologue_applied()._in_the_results_format(), self.epilogue
         bias, rest = (rest.bias, rest._replace(bias=None)) if rest.scale is None else (None, rest)
-        if geometry.dims == 1 and channels_last:  # Torch would copy a sequence to channels first.
-            convolve = vendor.aten.function(pass_, _of_one_row(geometry), channels_last)
-            sums = convolve(*map(_as_image, (plain.source, plain.other)), bias, None).squeeze(2)
-        else:
-            convolve = vendor.aten.function(pass_, geometry, channels_last)
-            sums = convolve(plain.source, plain.other, bias, None)
+        convolve = vendor.aten.function(pass_, geometry, channels_last)
+        sums = convolve(plain.source, plain.other, bias, None)
         return as_list(rest.apply(sums if pass_ == Pass.WGRAD else in_format(sums, channels_last)))
 
     def _with_prologue_applied(self) -> "FusedPass":
@@ -176,16 +172,6 @@ def as_list(results: Any) -> list[Tensor]:
 def _channels_last(tensor: Tensor) -> Tensor:
     """Unlike `contiguous`, this gives a single channel the strides by which torch tells."""
     return tensor.to(memory_format=(torch.channels_last, torch.channels_last_3d)[tensor.dim() - 4])
-
-
-def _as_image(sequence: Tensor) -> Tensor:
-    return sequence.transpose(1, 2).contiguous().unsqueeze(1).permute(0, 3, 1, 2)
-
-
-def _of_one_row(geometry: Geometry) -> Geometry:
-    shapes = ((*shape[:2], 1, shape[2]) for shape in geometry[:2])
-    steps = ((first, *rest) for first, rest in zip((1, 1, 0, 0), geometry[2:6], strict=True))
-    return Geometry._make((*shapes, *steps, *geometry[6:]))
 
 
 def _kernel(tensors: list[Tensor], text: str, symbols: list[int]) -> Any:
