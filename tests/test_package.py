@@ -20,6 +20,7 @@ LEVELS = (
     {"compat", "distributed", "graph", "nn", "rbm", "signal"},
     {"binary", "ndimage"},
     {"conv", "norm"},
+    {"channel_norm"},
     {"fusion", "options", "pooling", "spectral"},
     {"runtime"},
     {"errors"},
