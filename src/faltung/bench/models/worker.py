@@ -79,6 +79,9 @@ def _model_and_input(job: Job, settings: Settings, dtype: torch.dtype) -> tuple[
     torch.manual_seed(0)
     with needing_extra("models"):
         model = job.task.build().to(settings.device)
+    for parameter in model.parameters():
+        if not parameter.any():  # as after training. `freeze` would drop a bias of zeros.
+            nn.init.normal_(parameter, std=0.01)
     input = torch.randn(shape_and_dtype(job, settings)[0], device=settings.device)
     if any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()):
         with torch.backends.cudnn.flags(enabled=False):  # whose search would take seconds
