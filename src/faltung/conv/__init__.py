@@ -20,7 +20,7 @@ from faltung.conv.functional import (
 from faltung.conv.local import local_conv1d, local_conv2d, local_conv3d
 from faltung.conv.operator import unflatten
 from faltung.conv.prepared import ConvOptions, PreparedConv
-from faltung.conv.problem import Pass, Request, local_order
+from faltung.conv.problem import Pass, Problem, Request, local_order
 
 # What other families may use.
 __all__ = [
@@ -30,6 +30,7 @@ __all__ = [
     "Padding",
     "Pass",
     "PreparedConv",
+    "Problem",
     "Request",
     "Route",
     "Size",

@@ -1,17 +1,23 @@
 """A convolution for inference, whose weight is packed or transformed once."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from faltung.conv import select
+from faltung.conv import planner, select
+from faltung.conv.algorithms import ALGORITHMS
 from faltung.conv.arguments import Arguments
 from faltung.conv.problem import Mode, Pass, Problem
 from faltung.fusion.activations import Activation
+from faltung.fusion.stages import Prologue, Statistics
+from faltung.runtime import machines
 from faltung.runtime.derived import DerivedWeights
 from faltung.runtime.layout import Operand, in_format
 from faltung.runtime.routes import Routes
+
+_NO_PROLOGUE = Prologue()
 
 
 class ConvOptions(NamedTuple):
@@ -27,38 +33,71 @@ class ConvOptions(NamedTuple):
 
 
 class PreparedConv(torch.nn.Module):
-    """`activation(convolution(input) + bias + residual)`, without gradients.
+    """`activation(convolution(prologue(input)) + bias + residual)`, without gradients.
 
-    It takes over `weight` and `bias`, which must not change afterwards. Images and volumes come out
-    channels last, however they came in.
+    It takes over `weight` and `bias`, which must not change afterwards. The prologue has `...` for
+    each tensor, and a call gives those in order. With `statistics`, a call has three results.
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, options: ConvOptions) -> None:
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        options: ConvOptions,
+        prologue: Prologue = _NO_PROLOGUE,
+        statistics: Statistics | None = None,
+    ) -> None:
         super().__init__()
-        self.weight, self.bias = in_format(weight, channels_last=weight.dim() > 3), bias
-        self.options = options
+        channels_last = self.gives_channels_last(Operand.of(weight), options.groups)
+        self.weight, self.bias = in_format(weight, channels_last), bias
+        self.options, self._prologue, self._statistics = options, prologue, statistics
         self.algorithms: dict[str, None] = {}  # Its keys are those that have run.
         self._derived, self._routes = DerivedWeights(), Routes()
 
-    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
-        given = (input,) if residual is None else (input, residual)
+    def forward(self, input: Tensor, residual: Tensor | None = None, *others: Tensor) -> Any:
+        given = (input, *others) if residual is None else (input, residual, *others)
         if (run := self._routes.find(None, given)) is None:
-            problem = self._problem(Operand.at(input), Operand.at(residual))
-            name = select.select(problem, may_time=True).algorithm
-            run, self.algorithms[name] = select.build(name, problem, self._derived), None
+            run = self._route(self._problem(*map(Operand.at, (input, residual, *others))))
             self._routes.add(None, given, run, is_ours=True)
-        return run(input, self.weight, self.bias, residual)
+        return run(input, self.weight, self.bias, residual, *others)
 
-    def load_kernels(self, input: Operand, residual: Operand | None) -> None:
+    def load_kernels(self, input: Operand, residual: Operand | None, *others: Operand) -> None:
         """Those that a first call would need. It launches none, so many threads may do this."""
-        choice = select.select(problem := self._problem(input, residual))
+        choice = select.select(problem := self._inner(self._problem(input, residual, *others)))
         for name in choice.rivals or [choice.algorithm]:
             select.build(name, problem, self._derived)
 
-    def _problem(self, input: Operand, residual: Operand | None) -> Problem:
+    def _inner(self, problem: Problem) -> Problem:
+        """What an algorithm is given. A subclass may do some stages itself."""
+        return problem
+
+    def _route(self, problem: Problem) -> Callable[..., Any]:
+        name = select.select(problem, may_time=True).algorithm
+        self.algorithms[name] = None
+        return select.build(name, problem, self._derived)
+
+    def _microseconds(self, problem: Problem) -> float:
+        algorithm = ALGORITHMS[select.select(problem).algorithm]
+        costs = planner.costs(algorithm, problem, machines.describe(problem.device))
+        return sum(cost.microseconds for cost in costs)
+
+    def _problem(self, input: Operand, residual: Operand | None, *others: Operand) -> Problem:
+        names = (name for name, field in self._prologue._asdict().items() if field is ...)
+        prologue = self._prologue._replace(**dict(zip(names, others, strict=True)))  # type: ignore[arg-type]
+        channels = input.shape[1] + (prologue.beside.shape[1] if prologue.beside else 0)
+        whole = input._replace(shape=(input.shape[0], channels, *input.shape[2:]))
         dims, options = self.weight.dim() - 2, self.options._asdict()
         pass_ = Pass.FPROP if self.options.output_padding is None else Pass.DGRAD
-        operands = (input, Operand.at(self.weight), Operand.at(self.bias), residual)
-        request = Arguments(pass_, dims, algorithm="auto", **options).request(*operands)
-        problem = request._replace(channels_last=dims > 1).problem(*operands)
-        return problem._replace(mode=Mode.FROZEN)
+        rest = (Operand.at(self.weight), Operand.at(self.bias), residual)
+        arguments = Arguments(pass_, dims, algorithm="auto", **options)
+        request = arguments.request(whole._replace(dtype=self.weight.dtype), *rest)
+        channels_last = self.gives_channels_last(rest[0], self.options.groups)
+        problem = request._replace(channels_last=channels_last).problem(input, *rest)
+        epilogue = problem.epilogue._replace(statistics=self._statistics)
+        return problem._replace(prologue=prologue, epilogue=epilogue, mode=Mode.FROZEN)
+
+    @staticmethod
+    def gives_channels_last(weight: Operand, groups: int) -> bool:
+        """Images and volumes come out so however they came in, and on a GPU dense sequences too."""
+        is_on_gpu = isinstance(machines.describe(weight.device), machines.Gpu)
+        return len(weight.shape) > 3 or (is_on_gpu and groups == 1)

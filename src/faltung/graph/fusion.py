@@ -1,6 +1,6 @@
 """Finding each convolution together with what can be folded or fused into it.
 
-    pad -> convolution -> batch norms, scales and shifts -> + residual -> activation
+    convolution -> batch norms, scales and shifts -> + residual -> activation
 
 Every part but the convolution is optional.
 """
@@ -12,16 +12,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from faltung.conv import ConvOptions
-from faltung.fusion.activations import DEFINITIONS, Activation
 from faltung.graph import nodes
 from faltung.graph.affine import Step
 from faltung.graph.chains import Chain
-from faltung.graph.pooling import PoolLayer
-
-_CONVOLUTIONS = ("conv1d", "conv2d", "conv3d", "convolution")
-_TRANSPOSED = ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
-_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-_USUAL_OPTIONS = {"min_val": 0, "max_val": 6, "scale": 1, "input_scale": 1}  # of hardtanh and elu
+from faltung.graph.patterns import steps
+from faltung.graph.patterns.layer import Layer, is_fused
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -79,53 +74,25 @@ def _may_be_exact(node: Node) -> bool:
 
 
 def _rounds(node: Node) -> bool:
-    if node.op == "call_module":
-        return not isinstance(getattr(node.graph.owning_module, str(node.target)), PoolLayer)
+    if node.op == "call_module" or is_fused(node):
+        return True
     return nodes.operation(node).startswith(("conv", "linear")) or "norm" in nodes.operation(node)
 
 
 def chain_from(node: Node) -> ConvChain | None:
     """None unless the node is a convolution of a batch, with constant weights."""
-    is_convolution = nodes.operation(node) in _CONVOLUTIONS + _TRANSPOSED
-    if not (is_convolution and (given := nodes.constant_arguments(node))):
+    if not ((layer := Layer.of(node)) and (given := nodes.constant_arguments(node))):
         return None
-    weight, bias, result = given["weight"], given["bias"], nodes.traced(node)
-    if result.dim() != weight.dim() or weight.dtype not in _DTYPES:
-        return None
-    is_transposed = nodes.operation(node) in _TRANSPOSED or given.get("transposed", False)
-    options = ConvOptions(*(given[name] for name in ("stride", "padding", "dilation", "groups")))
-    if is_transposed:
-        options = options._replace(output_padding=given["output_padding"])
-    name = "transposed conv" if is_transposed else "conv"
-    name += " " + "x".join(map(str, weight.shape[2:]))
-    chain = ConvChain.of(node, name, weight, bias, options=options)
-    _take_padding(chain)
+    name = "conv" if layer.options.output_padding is None else "transposed conv"
+    name += " " + "x".join(map(str, given["weight"].shape[2:]))
+    chain = ConvChain.of(node, name, given["weight"], given["bias"], options=layer.options)
     chain.take_affine_steps()
     chain.take_residual()
     take_activation(chain)
     return chain
 
 
-def _take_padding(chain: ConvChain) -> None:
-    pad, options = chain.input, chain.options
-    if not (pairs := nodes.padding(pad, chain.weight.dim() - 2)) or len(pad.users) > 1:
-        return
-    given = nodes.arguments(pad)
-    if options.output_padding is None and not any(options.padding) and not given["value"]:
-        mode = "zeros" if given["mode"] == "constant" else given["mode"]
-        chain.input = given["self"]
-        chain.options = options._replace(padding=pairs, padding_mode=mode)
-        chain.nodes.insert(0, pad)
-        chain.steps.insert(0, "pad")
-
-
 def take_activation(chain: ConvChain) -> None:
-    if not (node := chain.next(*DEFINITIONS, "hardtanh")):
-        return
-    given, name = nodes.arguments(node), nodes.operation(node).replace("hardtanh", "relu6")
-    name = "gelu_tanh" if given.get("approximate") == "tanh" else name
-    parameter = given.get(DEFINITIONS[name].parameter[0], 0.0)
-    is_usual = all(given.get(key, usual) == usual for key, usual in _USUAL_OPTIONS.items())
-    if is_usual and isinstance(parameter, int | float):
-        chain.options = chain.options._replace(activation=Activation(name, float(parameter)))
-        chain.take(node, name)
+    if (node := nodes.only_user(chain.nodes[-1])) and (activation := steps.activation(node)):
+        chain.options = chain.options._replace(activation=activation)
+        chain.take(node, activation.name)

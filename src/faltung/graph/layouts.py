@@ -49,7 +49,7 @@ def restore_where_it_matters(graph: Graph) -> None:
             with graph.inserting_before(node):
                 if is_norm and value.is_cpu:
                     node.update_arg(0, _ordered(graph, input, tuple(range(value.dim()))))
-                elif _is_noise(node) or (value.is_cpu and _is_norm_of_rows(node, value)):
+                elif is_noise(node) or (value.is_cpu and _is_norm_of_rows(node, value)):
                     node.update_arg(0, _ordered(graph, input, _traced_order(value)))
 
 
@@ -68,7 +68,7 @@ def _is_norm_of_rows(node: Node, input: Tensor) -> bool:
     return input.dim() > 2 and any(a % input.dim() == _traced_order(input)[-1] for a in axes or ())
 
 
-def _is_noise(node: Node) -> bool:
+def is_noise(node: Node) -> bool:
     """Attention and recurrent layers count as random for their dropout alone."""
     name = nodes.operation(node)
     return nodes.is_random(node) and "attention" not in name and name not in _RECURRENT

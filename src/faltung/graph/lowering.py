@@ -1,33 +1,55 @@
-"""Turning a captured graph into the one that runs."""
+"""Turning a captured graph into the one that runs.
+
+fold each convolution's chain ──► the patterns of `compile` ──► a module for each layer of ours
+"""
 
 import collections
 import os
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
-from faltung.conv import PreparedConv
-from faltung.graph import fusion, layouts, linear, nodes, pooling
+from faltung.conv import ConvOptions, PreparedConv
+from faltung.fusion.activations import IDENTITY
+from faltung.fusion.stages import Epilogue, Prologue, Statistics
+from faltung.graph import (
+    channel_norms,
+    fusion,
+    layouts,
+    linear,
+    nodes,
+    norm_layers,
+    pointwise,
+    pooling,
+    shared_patterns,
+)
 from faltung.graph.bits import chains
 from faltung.graph.bits.layers import BinaryLayer, keep_bits, packed, pool_before_signs
+from faltung.graph.conv_layer import ConvLayer
+from faltung.graph.patterns import feature_maps
+from faltung.graph.patterns.layer import Layer, is_fused
 from faltung.runtime.layout import Operand
+
+_FOLDED = "folded"
+_ROW = "faltung_row"  # the key of a node's `meta` that has its line of the table
 
 
 class Layers:
     """All graphs of one model share their equal convolutions, and so their prepared weights."""
 
     def __init__(self) -> None:
-        self._by_kind: dict[object, list[PreparedConv]] = collections.defaultdict(list)
+        self._by_kind: dict[object, list[ConvLayer]] = collections.defaultdict(list)
 
-    def get(self, chain: fusion.ConvChain) -> PreparedConv:
-        (weight, bias), options = chain.folded(), chain.options
-        alike = self._by_kind[weight.shape, weight.dtype, weight.device, bias is None, str(options)]
+    def get(self, weight: Tensor, bias: Tensor | None, *form: Any) -> ConvLayer:
+        """`form` is the rest of a `PreparedConv`'s arguments."""
+        alike = self._by_kind[weight.shape, weight.dtype, weight.device, bias is None, str(form)]
         for layer in alike:
             pairs = ((layer.weight, weight), (layer.bias, bias))
             if all(torch.equal(a, b) for a, b in pairs if a is not None and b is not None):
                 return layer
-        alike.append(PreparedConv(weight, bias, options))
+        alike.append(ConvLayer(weight, bias, *form))
         return alike[-1]
 
 
@@ -49,36 +71,19 @@ def lower(captured: fx.GraphModule, layers: Layers) -> fx.GraphModule:
     Its `meta["fused"]` has the path in the model, the steps and the module of each such layer.
     """
     module = _copy(captured)
-    graph, fused = module.graph, module.meta.setdefault("fused", [])
-
-    def replace(
-        old: list[fx.Node], steps: list[str], layer: nn.Module, *inputs: fx.Node | None
-    ) -> None:
-        module.add_module(name := f"fused_{len(fused)}", layer)
-        fused.append((nodes.module_path(node), steps, layer))
-        with graph.inserting_after(old[-1]):
-            call = graph.call_module(name, inputs)
-        call.meta["val"] = nodes.traced(old[-1])
-        old[-1].replace_all_uses_with(call)
-        for each in reversed(old):
-            graph.erase_node(each)
-
-    pool_before_signs(graph)
-    for node in list(graph.nodes):
-        if not node.users or nodes.is_constant(node):  # One that was replaced has no users.
-            continue
-        if bits := chains.chain_from(node):
-            input = packed(graph, bits.input) if bits.has_bits else bits.input
-            replace(bits.nodes, bits.steps, BinaryLayer(bits), input, bits.residual)
-        elif chains.is_binary(node):
-            continue  # Folding or Winograd would round its sums, and so break ties at random.
-        elif chain := fusion.chain_from(node):
-            replace(chain.nodes, chain.steps, layers.get(chain), chain.input, chain.residual)
-        elif chain := linear.chain_from(node):
-            replace(chain.nodes, chain.steps, linear.Linear(layers.get(chain)), chain.input)
-        elif pool := pooling.layer_for(node):
-            replace([node], pool.steps, pool, node.all_input_nodes[0])
+    graph, own = module.graph, set(module.graph.nodes)
+    if has_patterns := shared_patterns.suit(graph):
+        shared_patterns.apply(graph, shared_patterns.BEFORE_FOLDING)
+    _fold(module)
+    if has_patterns:
+        shared_patterns.apply(graph, shared_patterns.AFTER_FOLDING)
+    _make_modules(module, layers)
+    if has_patterns:
+        _join_pointwise_steps(module)
     graph.eliminate_dead_code(nodes.must_stay)
+    _store_constants(module, own)
+    rows = (node.meta.get(_ROW) for node in graph.nodes)
+    module.meta["fused"] = [row for row in rows if row and row[1]]
     keep_bits(module)
     layouts.free_from_strides(graph)
     layouts.restore_where_it_matters(graph)
@@ -86,6 +91,140 @@ def lower(captured: fx.GraphModule, layers: Layers) -> fx.GraphModule:
     module.recompile()
     _compile_in_parallel(module)
     return module
+
+
+def _fold(module: fx.GraphModule) -> None:
+    """A binary layer becomes a module at once, and any other a node that the patterns know."""
+    graph = module.graph
+    module.register_buffer(_FOLDED, torch.empty(0))
+    pool_before_signs(graph)
+    for node in list(graph.nodes):
+        if not node.users or nodes.is_constant(node):  # One that was replaced has no users.
+            continue
+        if bits := chains.chain_from(node):
+            input = packed(graph, bits.input) if bits.has_bits else bits.input
+            _call(module, node, bits.nodes, bits.steps, BinaryLayer(bits), input, bits.residual)
+        elif chains.is_binary(node):
+            continue  # Folding or Winograd would round its sums, and so break ties at random.
+        elif chain := fusion.chain_from(node):
+            _put_layer(chain)
+
+
+def _put_layer(chain: fusion.ConvChain) -> None:
+    (first, *_), last, options = chain.nodes, chain.nodes[-1], chain.options
+    with last.graph.inserting_before(last):
+        weight, bias = (None if t is None else _constant(last.graph, t) for t in chain.folded())
+        epilogue = Epilogue(None, bias, chain.residual, options.activation or IDENTITY)
+        channels_last = PreparedConv.gives_channels_last(Operand.of(chain.weight), options.groups)
+        options = options._replace(activation=None)
+        layer = Layer(chain.input, weight, options, Prologue(), epilogue, channels_last)
+        node = last.graph.call_function(torch.ops.faltung.fused_layer.default, layer.flat())
+    # The patterns hand "custom" and the path on to whatever takes the node's place.
+    node.meta["custom"] = {"steps": chain.steps, "options": options}
+    node.meta["nn_module_stack"] = first.meta.get(
+        "nn_module_stack", {first.name: (f".{first.name}", None)}
+    )
+    _replace(chain.nodes, node)
+
+
+def _constant(graph: fx.Graph, value: Tensor) -> fx.Node:
+    """Its attribute is a stand-in, which `_store_constants` replaces if the graph reads it."""
+    node = graph.get_attr(_FOLDED)
+    node.meta["val"] = value
+    nodes.mark_weight(node, value)
+    return node
+
+
+def _make_modules(module: fx.GraphModule, layers: Layers) -> None:
+    for node in list(module.graph.nodes):
+        if not node.users or nodes.is_constant(node):
+            continue
+        if is_fused(node):
+            _call(module, node, [node], *_convolution(node, layers))
+        elif not chains.is_binary(node) and (chain := linear.chain_from(node)):
+            layer = linear.Linear(layers.get(*chain.folded(), chain.options))
+            _call(module, node, chain.nodes, chain.steps, layer, chain.input)
+        elif norm := norm_layers.layer_for(node):
+            _call(module, node, [node], norm.steps, norm, *node.args)
+        elif found := channel_norms.chain_from(node):
+            _call(module, node, found.nodes, found.steps, found.layer, found.input)
+        elif pool := pooling.layer_for(node):
+            _call(module, node, [node], pool.steps, pool, node.all_input_nodes[0])
+
+
+def _join_pointwise_steps(module: fx.GraphModule) -> None:
+    for node in list(module.graph.nodes):
+        if node.users and not nodes.is_constant(node) and (chain := pointwise.chain_from(node)):
+            _call(
+                module, node, chain.nodes, chain.steps, chain.layer(), chain.input, chain.residual
+            )
+
+
+def _convolution(node: fx.Node, layers: Layers) -> tuple[Any, ...]:
+    """Its steps, its module, and the arguments of that."""
+    input, weight, options, prologue, epilogue, _ = layer = Layer.at(node)
+    fields = prologue._asdict().items()
+    given = {name: each for name, each in fields if isinstance(each, fx.Node)}
+    form = (
+        options._replace(activation=epilogue.activation),
+        Prologue._make(... if name in given else each for name, each in fields),
+    )
+    prepared = layers.get(*nodes.evaluate((weight, epilogue.bias)), *form, epilogue.statistics)
+    return _steps(layer, **node.meta["custom"]), prepared, input, epilogue.residual, *given.values()
+
+
+def _steps(layer: Layer, steps: list[str], options: ConvOptions) -> list[str]:
+    """From the steps and the options that it had before the patterns."""
+    prologue, is_upsampled = layer.prologue, layer.options.stride != options.stride
+    is_padded = layer.options.padding != options.padding and not is_upsampled
+    before = {
+        "concatenation": prologue.beside,
+        "norm" if prologue.scale else "shift": prologue.shift,
+        prologue.activation.name: prologue.activation != IDENTITY,
+        "gate": prologue.gate,
+        "upsampling": is_upsampled,
+        "pad": is_padded,
+    }
+    after = ["statistics"] * (layer.epilogue.statistics == Statistics.CHANNELS)
+    return [*filter(before.get, before), *steps, *after]
+
+
+def _call(
+    module: fx.GraphModule,
+    first: fx.Node,
+    old: list[fx.Node],
+    steps: list[str],
+    layer: nn.Module,
+    *inputs: Any,
+) -> None:
+    """Puts a call of the layer in the place of the `old` nodes."""
+    module.add_module(name := f"fused_{old[-1].name}", layer)
+    with module.graph.inserting_after(old[-1]):
+        call = module.graph.call_module(name, inputs)
+    call.meta[_ROW] = (nodes.module_path(first), steps, layer)
+    _replace(old, call)
+
+
+def _replace(old: list[fx.Node], new: fx.Node) -> None:
+    new.meta["val"] = nodes.traced(old[-1])
+    old[-1].replace_all_uses_with(new)
+    for each in reversed(old):
+        new.graph.erase_node(each)
+
+
+def _store_constants(module: fx.GraphModule, own: set[fx.Node]) -> None:
+    """Computes once what the patterns have made of weights. `own` are the captured nodes."""
+    for node in list(module.graph.nodes):
+        is_new = (
+            node not in own and nodes.is_constant(node) and isinstance(nodes.traced(node), Tensor)
+        )
+        if is_new and not nodes.is_constant(list(node.users)):
+            module.register_buffer(name := f"constant_{node.name}", nodes.evaluate(node))
+            with module.graph.inserting_before(node):
+                stored = module.graph.get_attr(name)
+            stored.meta = node.meta
+            node.replace_all_uses_with(stored)
+    module.graph.eliminate_dead_code(nodes.must_stay)
 
 
 def _copy(module: fx.GraphModule) -> fx.GraphModule:
@@ -100,14 +239,14 @@ def _copy(module: fx.GraphModule) -> fx.GraphModule:
 def _compile_in_parallel(module: fx.GraphModule) -> None:
     """Strides are a guess. Where it is wrong, the first call compiles what is missing."""
 
-    def operand(node: fx.Node) -> Operand:
-        value = nodes.traced(node)
-        shape, strides = map(nodes.example_sizes, (value.shape, value.stride()))
-        traced = Operand(shape, strides, value.dtype, value.device)
-        return traced.dense(True) if node.op != "placeholder" and len(shape) > 3 else traced
+    def operand(node: fx.Node, layer: PreparedConv) -> Operand:
+        traced = feature_maps.operand(node)
+        is_turned = layer.gives_channels_last(Operand.of(layer.weight), layer.options.groups)
+        is_map = len(traced.shape) > 2 and max(traced.shape[2:]) > 1
+        return traced.dense(True) if node.op != "placeholder" and is_turned and is_map else traced
 
     jobs = [
-        (layer, *(input and operand(input) for input in node.args))
+        (layer, *(input and operand(input, layer) for input in node.args))
         for node in module.graph.find_nodes(op="call_module")
         if isinstance(layer := module.get_submodule(node.target), PreparedConv)
     ]

@@ -1,8 +1,9 @@
 """Batch, instance and group norm, with a residual and an activation."""
 
 from faltung.norm import like_torch, reference
+from faltung.norm.operator import launch
 from faltung.norm.problem import Kind, Norm
-from faltung.norm.select import pays
+from faltung.norm.select import has_kernels, pays
 from faltung.norm.stages import coefficients, fused, moments, normalize, running_coefficients
 
 __all__ = [
@@ -10,6 +11,8 @@ __all__ = [
     "Norm",
     "coefficients",
     "fused",
+    "has_kernels",
+    "launch",
     "like_torch",
     "moments",
     "normalize",

@@ -135,7 +135,7 @@ _find_in_source(
     "fx/experimental/symbolic_shapes.py", "DimConstraints", "GuardOnDataDependentSymNode"
 )
 _find_in_source("_dynamo/source.py", "LocalSource")
-_find_in_source("_subclasses/fake_tensor.py", "item_memo")
+_find_in_source("_subclasses/fake_tensor.py", "item_memo", "FakeTensorMode")
 _find_in_source("_dynamo/eval_frame.py", "_orig_mod")
 _find_in_source("distributed/tensor/_api.py", "_op_dispatcher")
 _find_in_source("distributed/tensor/_dispatch.py", "_custom_op_handlers")
@@ -196,6 +196,10 @@ def with_side_effects(function: Callable[..., Any], *arguments: Any) -> Any:
     """Dynamo refuses them in a checkpoint, and takes entering a function mode for one."""
     allowing = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
     return allowing(function, *arguments)
+
+
+def new_fake_mode() -> Any:
+    return importlib.import_module("torch._subclasses.fake_tensor").FakeTensorMode()
 
 
 def is_fake(tensor: Tensor) -> bool:

@@ -20,6 +20,42 @@ _BACKWARD = (
 
 
 def draw(script: Script) -> Trial:
+    is_over_channels = script.is_gpu and script.pick(True, False, False, False, False)
+    return _over_channels(script) if is_over_channels else _over_positions(script)
+
+
+def _over_channels(script: Script) -> Trial:
+    """Only frozen models call it, and their checks would hide a miss. So this calls its layer."""
+    shape = (script.pick(1, 2, 17), script.pick(3, 37, 96, 384, 1024), script.pick(1, 7, 50))
+    dtype = script.pick(torch.float32, torch.float16, torch.bfloat16)
+    script.tensor("input", shape, dtype)
+    has_offset = script.vary("input", [2], [data.offset]) is not None
+    is_centred, is_unit_length = script.pick((True, False), (False, False), (False, True))
+    options = f"{is_centred}, 1e-5, {dtype}, {is_unit_length}"
+    script.lines += [
+        "from faltung.fusion.activations import Activation",
+        "from faltung.graph.channel_norms import ChannelNorm, ChannelNormLayer",
+        f'scale, shift = (torch.randn({shape[1]}).to("{script.device}") for _ in range(2))',
+        f"norm = ChannelNorm({options}, Activation.of({script.pick(None, 'silu', 'gelu')!r}))",
+    ]
+
+    def errors(found: Names) -> Errors:
+        check_kind(found["result"], dtype, torch.Size(shape))
+        x, exactly = found["input"].double(), found["norm"]._replace(dtype=torch.float64)
+        exact = exactly.in_torch(x.mT, found["scale"], found["shift"]).mT
+        limit = reference.ERROR_LIMITS[dtype] + _rounding_of_the_mean(x) * has_offset
+        return {"error": (error(found["result"], exact, 1), limit)}
+
+    result = "result = ChannelNormLayer(norm, 1, scale, shift)(input)"
+    return Trial("\n".join([*script.lines, result]), errors)
+
+
+def _rounding_of_the_mean(x: torch.Tensor) -> float:
+    """In float32. It counts in units of the deviation."""
+    return 2 * torch.finfo(torch.float32).eps * float(x.abs().max())
+
+
+def _over_positions(script: Script) -> Trial:
     kind, groups = script.pick(Kind.BATCH, Kind.INSTANCE, Kind.GROUP), script.pick(1, 2, 5)
     size = script.pick((37,), (2048,), (7, 7), (24, 20), (3, 5, 8), (9, 16, 16))
     shape = (script.pick(1, 2, 17), groups * script.pick(1, 3, 8, 32), *size)
@@ -58,9 +94,7 @@ def draw(script: Script) -> Trial:
         exact |= dict(zip(("mean", "squares"), moments(x), strict=True))
         results = {f"grad_{name}": found[name].grad for name in ("input", *given)}
         results |= {"output": found["result"], **found}
-        # A mean in float32 has a rounding error, which counts in units of the deviation.
-        rounding = 2 * torch.finfo(torch.float32).eps * float(x.abs().max())
-        limit = reference.ERROR_LIMITS[dtype] + rounding * has_offset
+        limit = reference.ERROR_LIMITS[dtype] + _rounding_of_the_mean(x) * has_offset
         # A few sums may all happen to cancel.
         typical = dict.fromkeys(["grad_weight", "grad_bias"], math.sqrt(x.numel())) | {"mean": 1}
         return {
