@@ -133,7 +133,8 @@ def divide(problem: Problem) -> Division:
         name = select.select(inner).algorithm
         if planner.divide(ALGORITHMS[name], inner, machine).fused == inner:
             own = sum(cost.microseconds for cost in planner.costs(ALGORITHMS[name], inner, machine))
-            time = own / (1 if name == "torch" else _CAUTION) + _time_of_the_rest(problem, inner)
+            time = own / (1 if name == "torch" else _CAUTION)
+            time += _time_of_the_rest(problem, inner, name)
             fuses_prologue = inner.prologue != Prologue()
             divisions.append(Division(time, name, fuses_prologue, tuple(inner.epilogue.parts)))
     return min(divisions, key=lambda each: (each.microseconds, -len(each.fused_parts)))
@@ -148,13 +149,13 @@ def _fusible(problem: Problem, machine: machines.Machine) -> Iterator[Problem]:
                 yield planner.divide(algorithm, variant, machine).fused
 
 
-def _time_of_the_rest(problem: Problem, inner: Problem) -> float:
-    """A bias alone is free: the compiler adds it in whatever reads the result."""
+def _time_of_the_rest(problem: Problem, inner: Problem, algorithm: str) -> float:
+    """Torch's bias counts as free, since the compiler may add it in whatever reads the result."""
     before = after = 0
     if inner.prologue != problem.prologue or inner.source.dtype != problem.source.dtype:
         before = problem.source.bytes + _bytes(problem.prologue) + inner.source.bytes
     rest = {k: v for k, v in problem.epilogue.parts.items() if k not in inner.epilogue.parts}
-    if rest.keys() - {"bias", "statistics"}:
+    if rest.keys() - {"statistics", *["bias"] * (algorithm == "torch")}:
         after = 2 * problem.result.bytes + _bytes(Epilogue(**rest))
     if "statistics" in rest:
         after += problem.result.bytes * (1 if problem.epilogue.slope is None else 2)

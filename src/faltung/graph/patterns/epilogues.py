@@ -31,7 +31,8 @@ def rewrite(graph: Graph) -> None:
         if layer and layer.epilogue.parts.keys() <= {"bias"}:
             plain, *longer = _chains(node, layer)
             whole = (longer or [plain])[-1]
-            best = min([plain, *longer], key=lambda chain: _estimate(layer, chain, whole))
+            # The longest wins a tie: a later pattern may give the layer a kernel that adds a bias.
+            best = min([*longer[::-1], plain], key=lambda chain: _estimate(layer, chain, whole))
             if best is not plain:
                 _take(layer._replace(epilogue=best.epilogue), best)
                 editing.erase_from(node)
