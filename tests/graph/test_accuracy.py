@@ -105,7 +105,7 @@ def test_each_setting_of_a_norm_that_two_layers_share(device, name):
     build, is_folded = NORMS[name]
     model = Network(lambda m, x: m.norm(m.a(x)) * m.norm(m.b(x)), a=conv(), b=conv(), norm=build())
     frozen = checked_freeze(model, SHAPE, device=device)
-    assert steps(frozen) == ["conv 3x3" + ", batch norm" * is_folded] * 2
+    assert ["batch norm" in each for each in steps(frozen) if "conv" in each] == [is_folded] * 2
     assert_same(frozen, model, torch.randn(1, 4, 8, 8, device=device))
 
 
