@@ -25,14 +25,18 @@ Run = Callable[..., Any]
 
 class ConvLayer(PreparedConv):
     def _inner(self, problem: Problem) -> Problem:
-        if not (machines.has_gpu_kernels(problem.device) and norm.has_kernels(self.weight)):
+        if not norm.has_kernels(self.weight):
+            return problem
+
+        parts = [*_parts(problem)]
+        if len(parts) == 1 or 0 in problem.result.shape:
             return problem
 
         def microseconds(inner: Problem) -> float:
             time = self._microseconds(inner) + _time_of_the_rest(problem, inner)
             return time if inner == problem else time / _CAUTION
 
-        return problem if 0 in problem.result.shape else min(_parts(problem), key=microseconds)
+        return min(parts, key=microseconds)
 
     def _route(self, problem: Problem) -> Run:
         inner = self._inner(problem)
@@ -49,11 +53,10 @@ class ConvLayer(PreparedConv):
 
 def _parts(problem: Problem) -> Iterator[Problem]:
     """What may be left to the convolution, if our passes do the rest."""
-    epilogues, residual = (
-        [problem.epilogue, problem.epilogue._replace(statistics=None)],
-        problem.epilogue.residual,
-    )
-    epilogues += [Epilogue()] * (residual is None or residual.shape == problem.result.shape)
+    epilogues, residual = [problem.epilogue], problem.epilogue.residual
+    if machines.has_gpu_kernels(problem.device):  # On a CPU, torch's passes work in place.
+        epilogues += [problem.epilogue._replace(statistics=None)]
+        epilogues += [Epilogue()] * (residual is None or residual.shape == problem.result.shape)
     table = stages.operands(problem.prologue)
     is_norm = [*table] == ["mean", "scale", "shift"] and len({t.shape for t in table.values()}) == 1
     for epilogue in dict.fromkeys(epilogues):
