@@ -91,3 +91,19 @@ def test_monais_u_net_is_saved(tmp_path):
     model = pytest.importorskip("monai.networks.nets").UNet(3, 1, 2, (4, 8), (2,)).eval()
     loaded = reloaded(faltung.freeze(model, torch.randn(1, 1, 8, 8, 8)), tmp_path)
     assert_same(loaded, model, torch.randn(2, 1, 12, 6, 10))
+
+
+def test_monais_tensors_keep_their_class_and_metadata(tmp_path):
+    monai = pytest.importorskip("monai")
+    model = monai.networks.nets.UNet(3, 1, 2, (4, 8), (2,)).eval()
+    first, second = (
+        monai.data.MetaTensor(torch.randn(1, 1, 8, 8, 8), torch.eye(4) * n, {"patient": n})
+        for n in (1, 2)
+    )
+    frozen = faltung.freeze(model, first)
+    for each in (frozen, reloaded(frozen, tmp_path)):
+        result, expected = each(second), model(second)
+        assert (type(result), result.meta["patient"]) == (type(expected), 2)
+        assert torch.equal(result.affine, expected.affine)
+        assert_same(each, model, second)
+        assert type(each(second.as_tensor())) is torch.Tensor

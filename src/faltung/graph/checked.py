@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from faltung.graph import comparison, eager, lowering, strides
+from faltung.graph import comparison, eager, lowering, monai_tensors, strides
 from faltung.graph.comparison import Nudge
 from faltung.graph.inputs import Inputs
 from faltung.graph.outputs import Result, Spec
@@ -26,6 +26,10 @@ class Checked(NamedTuple):
     assemble: Callable[[Sequence[Any]], Any]  # from the leaves to the model's output
     serves: Callable[[Inputs], bool]  # whether it is right for inputs with other numbers, too
     has_side_effects: bool = False  # whether the model's call has any, which the graph lacks
+
+    def call(self, inputs: Inputs) -> Any:
+        leaves, scans = self.forward(inputs), inputs.of_monai
+        return self.assemble(monai_tensors.with_metadata(scans, leaves) if scans else leaves)
 
 
 @dataclasses.dataclass(eq=False)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from faltung.errors import ArgumentError
-from faltung.graph import state, strides
+from faltung.graph import monai_tensors, state, strides
 from faltung.graph.randomness import unused_generator
 from faltung.runtime import memory
 from faltung.runtime.modes import are_plain
@@ -32,6 +32,7 @@ class Inputs(NamedTuple):
     spec: Any  # of a pytree, or None for tensors by position alone, which is quicker to see
     others: tuple[tuple[int, type, Any], ...]  # the other leaves, with their places and types
     method: str
+    of_monai: tuple[Tensor, ...] = ()  # those that were given as MetaTensors; `tensors` are plain
 
     @classmethod
     def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any], method: str = "forward") -> "Inputs":
@@ -112,7 +113,7 @@ class Inputs(NamedTuple):
             key: strides.copy_with(change(t).to(t.dtype), strides.narrowed(t))
             for key, t in tensors.items()
         }
-        return self._replace(tensors=[copies[id(tensor)] for tensor in self.tensors])
+        return self._replace(tensors=[copies[id(each)] for each in self.tensors], of_monai=())
 
     def resized(self, shapes: Sequence[Sequence[int]]) -> "Inputs":
         """Each tensor is cut off or repeated, so that indices and masks stay what they were."""
@@ -146,12 +147,15 @@ class Inputs(NamedTuple):
                 )
         if not self.tensors:
             raise ArgumentError("a model needs at least one tensor among its inputs, and got none")
-        if not are_plain(*self.tensors):
+        if are_plain(*self.tensors):
+            return self
+        if not are_plain(*(tensors := monai_tensors.plain(self.tensors))):
             raise ArgumentError(
-                "input tensors must be dense and have data, and be of no subclass; "
-                "tensor.as_subclass(torch.Tensor) undoes one"
+                "input tensors must be dense and have data, and be of no subclass but MONAI's "
+                "MetaTensor; tensor.as_subclass(torch.Tensor) undoes one"
             )
-        return self
+        of_monai = tuple(filter(monai_tensors.is_one, self.tensors))
+        return self._replace(tensors=tensors, of_monai=of_monai)
 
 
 def _resized(tensor: Tensor, shape: Sequence[int]) -> Tensor:

@@ -43,7 +43,7 @@ class Part(state.Opaque):
             run = None
         if run:
             self.table = self.table or report.Table.of(run.lowered)
-            return run.assemble(run.forward(inputs))
+            return run.call(inputs)
         result = self.__wrapped__(*args, **kwargs)  # If this fails too, the inputs were at fault.
         self._has_given_up, self.frozen, self.table = True, None, None
         return result

@@ -46,8 +46,7 @@ class Runs:
 
     def __call__(self, inputs: Inputs) -> Any:
         with torch.no_grad(), torch_compat.without_autocast():
-            run = self.find(inputs)
-            return run.assemble(run.forward(inputs))
+            return self.find(inputs).call(inputs)
 
     def find(self, inputs: Inputs) -> Checked:
         key = inputs.signature
