@@ -27,10 +27,10 @@ def freeze(
 ) -> "Frozen":
     """A new module that computes `model.eval()(*inputs)` faster, and without gradients.
 
-    Batch norms are folded into convolutions; biases, residuals and activations are fused with them;
-    weights are packed once; and tensors stay channels last. Where `torch.export` cannot capture
-    the whole model, the largest submodules that it can are frozen. `model` is left as it is, and
-    later changes to it do not reach the result.
+    Batch norms are folded into convolutions; other norms, residuals, activations, padding and
+    upsampling are fused with them; weights are packed once; and tensors stay channels last. Where
+    `torch.export` cannot capture the whole model, the largest submodules that it can are frozen.
+    `model` is left as it is, and later changes to it do not reach the result.
 
     Args:
         model: a module on its final device and in its final type, or a method of one, such as
