@@ -200,7 +200,7 @@ def test_a_route_that_refuses_is_named():
 @pytest.mark.slow
 def test_profile_with_the_compiler():
     found = faltung.profile(Padded(8, 8, 5, groups=8), image(), compile=True)
-    assert list(found.routes)[3:] == ["torch.compile", "convert and torch.compile"]
+    assert list(found.routes)[3:] == ["torch.compile", "faltung.compile"]
 
 
 @pytest.mark.slow

@@ -29,7 +29,9 @@ def profile(
     model: Annotated[str, Argument(help=f"{_FORMS}.")],
     shape: Annotated[str, Option(help="The input's, such as 8x3x224x224.")],
     backward: Annotated[bool, Option("--backward", help="Time a training step.")] = False,
-    compile: Annotated[bool, Option("--compile", help="Time torch.compile too.")] = False,
+    compile: Annotated[
+        bool, Option("--compile", help="Time torch.compile and faltung.compile too.")
+    ] = False,
     channels_last: Annotated[bool, Option("--channels-last", help="In that format.")] = False,
     dtype: Annotated[Dtype, Option(help="With --backward, by autocast.")] = "float32",
     json: Annotated[Path | None, Option(help="Also record the figures in this file.")] = None,

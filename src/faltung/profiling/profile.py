@@ -2,12 +2,13 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from faltung.errors import ArgumentError
-from faltung.graph import freeze
+from faltung.graph import compiled, freeze
 from faltung.graph.frozen import module_and_method
 from faltung.nn.convert import convert, revert
 from faltung.profiling import survey
@@ -33,8 +34,7 @@ def profile(
         inputs, named_inputs: arguments for `model`.
         backward: if False, a step is inference, in `eval` mode. If True, it is a forward and a
             backward pass, in the model's own mode.
-        compile: whether to time `torch.compile` too, with and without `convert`. That can take
-            minutes.
+        compile: whether to time `torch.compile` and `faltung.compile` too. That can take minutes.
 
     Raises:
         ArgumentError: while `enable` is in effect, or if the model cannot be copied or has no
@@ -80,16 +80,16 @@ def _routes(
         except ArgumentError as error:
             refusals["freeze"] = str(error).splitlines()[0]
     if compile:
-        routes["torch.compile"] = (plain, _compiled(plain.function))
-        routes["convert and torch.compile"] = (converted, _compiled(converted.function))
+        routes["torch.compile"] = (plain, _compiled(torch.compile, plain.function))
+        routes["faltung.compile"] = (plain, _compiled(compiled.compile, plain.function))
     return routes, refusals
 
 
-def _compiled(function: Any) -> Any:
+def _compiled(compiler: Callable[..., Any], function: Any) -> Any:
     """Copies share their code with the model, and with it Dynamo's limit on recompiling."""
     can_isolate = "isolate_recompiles" in inspect.signature(torch.compile).parameters
     options: dict[str, Any] = {"isolate_recompiles": True} if can_isolate else {}
-    return torch.compile(function, dynamic=False, **options)
+    return compiler(function, dynamic=False, **options)
 
 
 def _timed_step(rehearsal: Rehearsal, function: Any, backward: bool) -> float:
