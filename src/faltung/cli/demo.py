@@ -16,7 +16,7 @@ from faltung import ndimage
 from faltung.bench import machine, timing
 from faltung.bench.blocks import ConvNextBlock, RepLKBlock
 from faltung.bench.results import Settings
-from faltung.cli import terminal
+from faltung.cli import demo_model, terminal
 from faltung.cli.terminal import DeviceOption, duration
 from faltung.conv import reference
 from faltung.errors import needing_extra
@@ -37,8 +37,11 @@ def demo(
     picture: Annotated[
         Path, Option(help="Where to write the photograph, before and after each filter.")
     ] = Path("faltung-demo.png"),
+    compile: Annotated[
+        bool | None, Option(help="Whether to time the compilers too. By default, on a GPU.")
+    ] = None,
 ) -> None:
-    """Pass a photograph through a small network and through filters, beside torch and SciPy."""
+    """Pass a photograph through two small networks and through filters, beside torch and SciPy."""
     from faltung.pictures import formats
 
     settings = Settings(terminal.resolve(device), quick=True)
@@ -49,6 +52,8 @@ def demo(
 
     print(f"{machine.device_name(settings.device)}. The first run compiles kernels.\n", flush=True)
     photograph = data.chelsea()
+    is_gpu = settings.device.type == "cuda"
+    demo_model.show(photograph, settings, is_gpu if compile is None else compile)
     _show_network(photograph, settings)
     formats.write_photo(picture, _show_filters(photograph, settings))
     print(f"{picture} shows the photograph, and then what each filter made of it.")
