@@ -133,26 +133,31 @@ def choice_section() -> Iterator[str]:
     yield table(head, lines)
 
 
-def real_models_section() -> Iterator[str]:
-    record = json.loads((RESULTS / "real-models-cpu.json").read_text())
-    yield "## Published models on a CPU\n"
+def real_models_section(device: str) -> Iterator[str]:
+    if not (path := RESULTS / f"real-models-{device.lower()}.json").exists():
+        return
+    record = json.loads(path.read_text())
+    yield f"## Published models on a {device}\n"
     yield (
         f"`python benchmarks/real_models.py`: {described(record['machine'])}. "
         "Inference in float32, at each package's default settings, with random weights. "
-        "Mamba is cut to four layers. "
-        "MONAI's models get a `MetaTensor`, except when frozen. The columns for the routes are "
-        "speed-ups over eager torch. The difference is the greatest of the three, relative to "
-        "torch's result.\n"
+        "Mamba is cut to four layers. MONAI's models get a `MetaTensor`. "
+        "The columns for the routes are speed-ups over eager torch. The difference is the greatest "
+        "of theirs, relative to torch's result. An empty cell was not measured.\n"
     )
+    seeing, routes = ("enable", "convert", "compile"), ("enable", "convert", "freeze", "compile")
     lines = []
     for name, row in record["models"].items():
-        eager, *others = row["times"].values()
-        counts = map(str, (row["convolutions"], *row["reached"].values(), row["ours"]))
-        figures = [duration(eager), *(f"{eager / time:.2f}x" for time in others)]
-        lines.append([name, row["input"], *counts, *figures, f"{row['difference']:.0e}"])
-    counts = ("Convolutions", "Seen by `enable`", "Seen by `convert`", "On our kernels")
-    routes = ("Eager", "`enable`", "`convert`", "`freeze`")
-    yield table(("Model", "Input", *counts, *routes, "Difference"), lines)
+        if not (times := row.get("times")):
+            lines.append([name, *[""] * (5 + len(seeing) + len(routes))])
+            continue
+        counts = (row["convolutions"], *(row["reached"].get(r, "") for r in seeing), row["ours"])
+        speedups = (f"{times['torch'] / times[r]:.2f}x" if r in times else "" for r in routes)
+        figures = [duration(times["torch"]), *speedups, f"{row['difference']:.0e}"]
+        lines.append([name, row["input"], *map(str, counts), *figures])
+    counts = ("Convolutions", *(f"Seen by `{route}`" for route in seeing), "On our kernels")
+    figures = ("Eager", *(f"`{route}`" for route in routes), "Difference")
+    yield table(("Model", "Input", *counts, *figures), lines)
 
 
 def tile_sweep_section() -> Iterator[str]:
@@ -239,7 +244,8 @@ def draw_chart() -> None:
 
 if __name__ == "__main__":
     sweeps = (choice_section(), tile_sweep_section())
-    sections = (real_models_section(), *itertools.starmap(section, SECTIONS), *sweeps)
+    models = map(real_models_section, ("GPU", "CPU"))
+    sections = (*models, *itertools.starmap(section, SECTIONS), *sweeps)
     parts = [HEAD, *itertools.chain.from_iterable(sections)]
     (DOCS / "results.md").write_text("\n".join(parts))
     draw_chart()

@@ -43,7 +43,7 @@ class Outcome:
 class _Process:
     """It leads a process group, which holds its compilers too."""
 
-    def __init__(self, job: Job, settings: Settings, folder: Path) -> None:
+    def __init__(self, program: Sequence[str], job: Job, settings: Settings, folder: Path) -> None:
         self.outcome, self._log = Outcome(job), folder / "log"
         self.connection, theirs = multiprocessing.Pipe()
         # Empty caches make each start a cold one.
@@ -52,7 +52,7 @@ class _Process:
         threads = 1 if settings.device.type == "cuda" else torch.get_num_threads()
         with theirs, self._log.open("wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", worker.__name__, str(theirs.fileno())],
+                [sys.executable, *program, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -88,9 +88,16 @@ class _Process:
 
 
 def run(
-    jobs: Sequence[Job], settings: Settings, most_at_once: int, seconds: float
+    jobs: Sequence[Job],
+    settings: Settings,
+    most_at_once: int,
+    seconds: float,
+    program: Sequence[str] = ("-m", worker.__name__),
 ) -> Iterator[Outcome]:
-    """The outcome of every job, as it ends. Those that take over `seconds` in all have failed."""
+    """The outcome of every job, as it ends. Those that take over `seconds` in all have failed.
+
+    `program` has Python's arguments for a process. It must send the messages of worker.py.
+    """
     deadline, waiting, pool = time.monotonic() + seconds, list(jobs), _Pool()
     memory = _free_gigabytes(settings.device)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -100,7 +107,7 @@ def run(
                     if len(pool.running) < most_at_once and pool.has_room(job, memory):
                         waiting.remove(job)
                         place = Path(tempfile.mkdtemp(dir=folder))
-                        pool.running.append(_Process(job, settings, place))
+                        pool.running.append(_Process(program, job, settings, place))
                 yield from pool.serve()
             for process in pool.running:
                 process.signal(signal.SIGTERM)

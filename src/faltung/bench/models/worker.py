@@ -59,7 +59,7 @@ def _measure(job: Job, settings: Settings, parent: Connection) -> None:
     parent.send({"samples": _samples(step(), model)})
     torch.cuda.empty_cache()  # The search for kernels has left large workspaces.
 
-    with _alone(parent):
+    with alone(parent):
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
         (time,) = stopwatch.wall_times([step], device, _SECONDS[device.type])
@@ -68,7 +68,7 @@ def _measure(job: Job, settings: Settings, parent: Connection) -> None:
 
     # This comes last, since the profiler slows all later launches.
     activity = getattr(torch.profiler.ProfilerActivity, device.type.upper())
-    with torch.profiler.profile(activities=[activity], acc_events=True) as profiler, _alone(parent):
+    with torch.profiler.profile(activities=[activity], acc_events=True) as profiler, alone(parent):
         for _ in range(2):  # During the first, the GPU finishes what other jobs have queued.
             stopwatch.wall_time(step, device)
     parent.send({"kernels": kernels.of_second_step(profiler.events(), device.type == "cuda")})
@@ -144,7 +144,7 @@ def _samples(output: Tensor, model: nn.Module) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _alone(parent: Connection) -> Iterator[None]:
+def alone(parent: Connection) -> Iterator[None]:
     parent.send(ALONE)
     parent.recv()
     yield
