@@ -127,7 +127,7 @@ def places_in(value: Any, parent: Place | None = None) -> list[Place]:
         found += [Place(parent, value, *item) for item in list(dict.items(value))]
     elif isinstance(value, _SEQUENCES):
         found += [Place(parent, value, *item) for item in enumerate(list(value))]
-    if type(value).__dictoffset__:
+    if _has_dict(type(value)):  # type: ignore[arg-type]
         found += [Place(parent, vars(value), *item) for item in list(vars(value).items())]
     for slot in _slots(type(value)):  # type: ignore[arg-type]
         with contextlib.suppress(AttributeError):  # It has no value yet.
@@ -149,6 +149,12 @@ def _captured(function: types.FunctionType, parent: Place | None) -> list[Place]
         with contextlib.suppress(ValueError):  # It has no value yet.
             found.append(Place(parent, cell, name, cell.cell_contents))
     return found
+
+
+@functools.lru_cache(1024)
+def _has_dict(kind: type) -> bool:
+    """From Python 3.12, a `TypeVar` has room for one, but does not show it."""
+    return bool(kind.__dictoffset__) and any("__dict__" in vars(base) for base in kind.__mro__)
 
 
 @functools.lru_cache(1024)
@@ -209,7 +215,7 @@ class Snapshot:
             )
         if isinstance(value, Iterator | random.SystemRandom) and not isinstance(value, io.IOBase):
             return object()  # It does not show its state, so it counts as changed.
-        return frozenset(vars(value)) if type(value).__dictoffset__ else None
+        return frozenset(vars(value)) if _has_dict(type(value)) else None  # type: ignore[arg-type]
 
 
 def _generator(value: Any) -> Any:
