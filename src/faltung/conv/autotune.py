@@ -1,7 +1,6 @@
 """Timing the candidates for a problem on a GPU, once, and keeping the answer on disk."""
 
 import json
-import statistics
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -49,10 +48,11 @@ def times(
 def _measure(problem: Problem, names: Sequence[str], build: Build) -> dict[str, float]:
     """Hidden from dispatch modes, which would slow it, count it, or take it for the model's."""
     with torch_compat.without_dispatch_modes():
-        return _medians(problem, names, build)
+        return _least_times(problem, names, build)
 
 
-def _medians(problem: Problem, names: Sequence[str], build: Build) -> dict[str, float]:
+def _least_times(problem: Problem, names: Sequence[str], build: Build) -> dict[str, float]:
+    """Not medians, since a busy host or another process on the GPU can only add time."""
     generator = torch.Generator(problem.device)  # The user's must not move.
     tensors = [layout and layout.random(generator) for layout in problem.arguments.values()]
     derived = DerivedWeights() if problem.mode == Mode.FROZEN else None
@@ -69,4 +69,4 @@ def _medians(problem: Problem, names: Sequence[str], build: Build) -> dict[str, 
         return 1000 * start.elapsed_time(end)
 
     rounds = [{name: time(run) for name, run in runs.items()} for _ in range(1 + _ROUNDS)]
-    return {name: statistics.median(each[name] for each in rounds[1:]) for name in names}
+    return {name: min(each[name] for each in rounds[1:]) for name in names}
