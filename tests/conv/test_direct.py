@@ -312,9 +312,14 @@ def problems_of(name, dtype=bfloat16):
     return [problem for layout, problem in layer.problems() if layout == "channels last"]
 
 
-@pytest.mark.parametrize("name", ["unet3d-16", "unet3d-32", "wan-96", "unet2d-32", "vocoder-32"])
+@pytest.mark.parametrize("name", ["unet3d-16", "unet3d-32", "unet2d-32", "vocoder-32"])
 def test_auto_takes_it_for_narrow_layers(name):
     assert {select.select(problem).algorithm for problem in problems_of(name)} == {"direct"}
+
+
+def test_it_is_timed_where_cudnns_estimate_is_close():
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        assert all("direct" in select.select(problem).rivals for problem in problems_of("wan-96"))
 
 
 @pytest.mark.skipif(nvrtc.version() is None, reason="needs NVRTC")
@@ -341,6 +346,7 @@ def test_ptxas_keeps_products_in_flight(name):
         ({"inputs": 520}, "sm_90", "takes 1 to 512 channels"),
         ({"taps": 13, "padding": 6}, "sm_90", "up to 128 taps"),
         ({"dilation": 300, "padding": 300, "size": (9, 9, 9)}, "sm_90", "has no room"),
+        ({"stride": 32}, "sm_90", r"no room .* \(8, 8\) channels .* stride of \(32, 32\)"),
         ({"dtype": float32}, "sm_90", "only where torch allows TF32"),
     ],
 )

@@ -36,7 +36,10 @@ def supports(problem: Problem, machine: Machine) -> Verdict:
     if not (verdict := _takes(geometry) and _takes_phases(geometry, problem.pass_)):
         return verdict
     if not cuda.has_room(_with_only((), problem), machine):
-        return Verdict(f"has no room on the chip for a filter that spans {geometry.reach}")
+        return Verdict(
+            f"has no room on the chip for {geometry.weight_shape[:2]} channels with a filter that "
+            f"spans {geometry.reach} and a stride of {geometry.stride}"
+        )
     return Verdict()
 
 
@@ -58,10 +61,16 @@ def _takes(geometry: Geometry) -> Verdict:
 
 def _takes_phases(geometry: Geometry, pass_: Pass) -> Verdict:
     if pass_ != Pass.FPROP and math.prod(geometry.stride) > _MOST_PHASES:
-        return Verdict(f"takes gradients with up to {_MOST_PHASES} phases of the stride")
+        return Verdict(
+            f"takes a transposed layer, or a gradient, only if the product of the strides is at "
+            f"most {_MOST_PHASES}, unlike that of {geometry.stride}"
+        )
     has_gaps = (a.taps < a.stride or math.gcd(a.stride, a.dilation) > 1 for a in geometry.axes)
     if pass_ == Pass.DGRAD and any(has_gaps):
-        return Verdict("needs a tap for each phase of the stride")
+        return Verdict(
+            f"takes a transposed layer, or dgrad, only if the stride {geometry.stride} is at most "
+            f"the filter's size and has no factor in common with the dilation"
+        )
     return Verdict()
 
 
