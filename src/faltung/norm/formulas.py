@@ -84,7 +84,8 @@ def parameter_gradients(
 ) -> tuple[Tensor, Tensor]:
     """Of the weight and the bias."""
     grad_weight = grad_scale * torch.rsqrt(variance + norm.eps)
-    return grad_weight.sum(0).flatten(), grad_shift.sum(0).flatten()
+    shape = (1, *grad_shift.shape[1:])  # Unlike `sum`, this copies nothing for a batch norm.
+    return grad_weight.sum_to_size(shape).flatten(), grad_shift.sum_to_size(shape).flatten()
 
 
 def normalized(

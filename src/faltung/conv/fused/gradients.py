@@ -134,8 +134,12 @@ def of_prologue(
     """From the gradient before the activation, and its Σdz and Σdz·(x - mean), if it has those."""
     if forms.is_empty(prologue._replace(activation=IDENTITY, gate=None)):
         return dz, Prologue()
-    dz = widened(dz)
-    plain, centred = sums or (dz, dz * prologue.centred(x.to(dz.dtype)))
+    wide = widened(dz)
+    plain, centred = sums or (wide, wide * prologue.centred(x.to(wide.dtype)))
+    given = {n: each for n in _COEFFICIENTS[:-1] if (each := getattr(prologue, n)) is not None}
+    if prologue.pixel_scale is None:  # Two sums then serve all terms.
+        shape = torch.broadcast_shapes(*(tensor.shape for tensor in given.values()))
+        plain, centred = (each.sum_to_size(shape) for each in (plain, centred))
     scale, pixel_scale = (1 if t is None else t for t in (prologue.scale, prologue.pixel_scale))
     terms = {
         "mean": lambda: plain * -scale * pixel_scale,
@@ -143,9 +147,9 @@ def of_prologue(
         "pixel_scale": lambda: centred * scale,
         "shift": lambda: plain,
     }
-    given = {name: tensor for name in terms if (tensor := getattr(prologue, name)) is not None}
     fields: Any = {name: terms[name]().sum_to_size(tensor.shape) for name, tensor in given.items()}
-    return dz * scale * pixel_scale, Prologue(**fields)
+    is_scaled = "scale" in given or "pixel_scale" in given  # A product with 1 would be a copy.
+    return wide * scale * pixel_scale if is_scaled else dz, Prologue(**fields)
 
 
 def _halves(forward: FusedPass) -> list[FusedPass]:
