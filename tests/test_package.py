@@ -20,7 +20,7 @@ LEVELS = (
     {"compat", "distributed", "graph", "nn", "rbm", "signal"},
     {"binary", "ndimage"},
     {"conv", "norm"},
-    {"channel_norm"},
+    {"casts", "channel_norm"},
     {"fusion", "options", "pooling", "spectral"},
     {"runtime"},
     {"errors"},

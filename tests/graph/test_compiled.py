@@ -287,6 +287,24 @@ def test_a_checkpoint_is_rewritten_and_updates_statistics_as_under_torch_compile
     assert "batch_norm" not in graphs[0].owning_module.wrap_body_0.code
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
+@slow
+@pytest.mark.usefixtures("fresh")
+@pytest.mark.parametrize("kind", ["traced", "MetaTensor"])
+def test_an_input_of_a_subclass(device, kind):
+    """Dynamo cannot trace MONAI's, so each layer becomes a graph."""
+    model = chain(conv(), nn.GroupNorm(2, 4), conv()).to(device)
+    x = maps().to(device, memory_format=torch.channels_last)
+    wrap = Tagged if kind == "traced" else pytest.importorskip("monai.data").MetaTensor
+    run = faltung.compile(model)
+    assert_like_float64(model, lambda x: run(x.as_subclass(wrap)), x)
+    with torch.no_grad():
+        assert type(run(x.as_subclass(wrap))) is wrap
+
+
 def test_the_entry_point_names_the_backend():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     value = project["entry-points"]["torch_dynamo_backends"]["faltung"]

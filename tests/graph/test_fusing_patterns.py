@@ -6,7 +6,9 @@ import torch.nn.functional as F
 from rewriting import check, fused_layers, fusing_everything, operations, passes_are_dear
 from small_models import Model, chain, conv, maps
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
+from faltung.conv import ConvOptions, fused, select
 from faltung.fusion import stages
 from faltung.fusion.activations import IDENTITY
 
@@ -59,6 +61,23 @@ def test_nothing_is_fused_where_it_would_not_pay():
     graph = check(chain(conv(), nn.BatchNorm2d(4), nn.ReLU(), conv()), maps())
     assert not any(each & NORMALISED for each in parts(graph))
     assert "graph_whole_norm" in str(graph)
+
+
+@pytest.mark.parametrize(("batch", "benchmark"), [(64, True), (64, False), (1, True)])
+def test_a_long_pass_of_torchs_is_timed_if_cudnn_benchmarks(batch, benchmark, monkeypatch):
+    monkeypatch.setitem(select._CAUTION, "torch", 1e3)
+    monkeypatch.setattr(select, "_PLAUSIBLE", 1e6)
+    shapes = ((batch, 64, 64, 256), (256, 3, 3, 256), (256,))
+    x, w, bias = (torch.empty(s, dtype=torch.bfloat16, device="meta") for s in shapes)
+    options = ConvOptions((1, 1), ((1, 1),) * 2, (1, 1), 1)
+    layer = fused.Layer(
+        x.movedim(3, 1), w.movedim(3, 1), options, epilogue=stages.Epilogue(bias=bias)
+    )
+    monkeypatch.setattr(fused.passes, "_CAUTION", 1e-3)
+    with torch.backends.cudnn.flags(enabled=True, benchmark=benchmark):
+        traced = make_fx(lambda: layer.run())().code
+    assert ("fused_pass" in traced) == (benchmark and batch > 1)
+    assert "'bias'" not in traced
 
 
 @pytest.mark.usefixtures("in_kernels")

@@ -147,6 +147,17 @@ def test_padding_becomes_the_layers(always_pays, shape, amounts, mode, options, 
     assert (layer.options.padding, value(layer.weight).shape[2:]) == (expected, taps)
 
 
+def test_padding_is_taken_where_only_the_dropped_taps_pay(monkeypatch):
+    def estimate(layer):
+        is_padded = any(map(any, layer.options.padding))
+        return layer.problem().geometry.multiply_adds * (1e6 + 1e6 * is_padded)
+
+    monkeypatch.setattr(fused.Layer, "microseconds", property(estimate))
+    model = Calls(lambda x, c: c(F.pad(x, (1, 1, 2, 0))), nn.Conv2d(2, 2, 3))
+    (layer,) = fused_layers(checked(model, [padding], (1, 2, 1, 5)))
+    assert value(layer.weight).shape[2:] == (1, 3)
+
+
 @pytest.mark.parametrize(
     ("pad", "amount"),
     [(nn.ConstantPad2d(1, 0.5), 0), (nn.ReflectionPad2d(1), 1), (nn.ZeroPad2d((1, -1, 0, 0)), 0)],

@@ -23,7 +23,7 @@ from faltung.conv.arguments import Arguments, check_recorded
 from faltung.conv.problem import Mode, Pass, Request
 from faltung.errors import ArgumentError
 from faltung.fusion.activations import IDENTITY
-from faltung.runtime import cache, modes, torch_compat
+from faltung.runtime import cache, flops, inductor, modes, torch_compat
 from faltung.runtime.layout import Operand
 from faltung.runtime.routes import Routes
 from faltung.runtime.symbols import with_example_sizes
@@ -177,8 +177,23 @@ def _kernel(
     return run(source, other, bias, residual)
 
 
+def _fake(source: Tensor, other: Tensor, bias: Any, residual: Any, *options: Any) -> Tensor:
+    request = operator.parse(*options)
+    return request.problem(Operand.of(source), Operand.of(other), None, None).result.empty()
+
+
 operator.LIBRARY.impl("convolution", _decompose, "CompositeImplicitAutograd")
-operator.LIBRARY.impl("convolution_kernel", _kernel, "CompositeExplicitAutograd")
+# Compiled code calls it, and each argument costs time. So all that is constant is one string.
+inductor.define(
+    "convolution_kernel(Tensor source, Tensor other, Tensor? bias, Tensor? residual, "
+    "str request, SymInt[] symbols) -> Tensor",
+    _kernel,
+    _fake,
+)
+flops.register(
+    torch.ops.faltung.convolution_kernel,
+    lambda *call: operator.parse(*call[4:]).geometry.multiply_adds,
+)
 
 
 def in_torch_operators(*arguments: Any) -> Tensor | None:

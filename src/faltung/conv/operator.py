@@ -13,9 +13,7 @@ from torch import Tensor
 
 from faltung.conv.problem import Geometry, Pass, Request
 from faltung.fusion.activations import Activation
-from faltung.runtime import flops
 from faltung.runtime.borders import Border
-from faltung.runtime.layout import Operand
 
 LIBRARY = torch.library.Library("faltung", "FRAGMENT")
 # Stored graphs hold calls of it, with these names. So a new argument goes last and has a default.
@@ -25,12 +23,6 @@ LIBRARY.define(
     "SymInt[] before, SymInt[] after, SymInt groups, int border, bool is_local, str which_pass, "
     "str algorithm, str activation, bool like_torch=False) -> Tensor",
     tags=torch.Tag.pt2_compliant_tag,
-)
-# Compiled code calls it, and each argument costs time. So all that is constant is one string.
-LIBRARY.define(
-    "convolution_kernel(Tensor source, Tensor other, Tensor? bias, Tensor? residual, "
-    "str request, SymInt[] symbols) -> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
 )
 
 
@@ -80,13 +72,3 @@ def run_kernel(request: Request, *tensors: Tensor | None) -> Tensor:
 
 def parse(text: str, symbols: list[Any]) -> Request:
     return unflatten(*from_text(text, symbols))
-
-
-def _fake(source: Tensor, other: Tensor, bias: Any, residual: Any, *options: Any) -> Tensor:
-    return parse(*options).problem(Operand.of(source), Operand.of(other), None, None).result.empty()
-
-
-torch.library.register_fake("faltung::convolution_kernel", _fake, lib=LIBRARY)
-flops.register(
-    torch.ops.faltung.convolution_kernel, lambda *call: parse(*call[4:]).geometry.multiply_adds
-)

@@ -13,7 +13,7 @@ from torch import Tensor
 from faltung.errors import ArgumentError
 from faltung.norm import planner
 from faltung.norm.problem import Norm, like, statistic
-from faltung.runtime import ahead, modes, torch_compat
+from faltung.runtime import ahead, inductor, modes, torch_compat
 from faltung.runtime.layout import Operand
 from faltung.runtime.routes import Routes
 
@@ -67,12 +67,8 @@ def _operator(tensors: str, returns: str) -> Callable[[Callable[..., list[Operan
             layouts = results(norm, detail, *operands)
             return layouts[0].empty() if returns == "Tensor" else [each.empty() for each in layouts]
 
-        name = f"norm{results.__name__}"
-        tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
-        LIBRARY.define(f"{name}({tensors}, str norm, SymInt[] detail) -> {returns}", tags=tags)
-        kernel = functools.partial(launch, results.__name__[1:])
-        LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"faltung::{name}", fake, lib=LIBRARY)
+        schema = f"norm{results.__name__}({tensors}, str norm, SymInt[] detail) -> {returns}"
+        inductor.define(schema, functools.partial(launch, results.__name__[1:]), fake)
 
     return define
 

@@ -14,6 +14,7 @@ import importlib.util
 import operator
 import os
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
@@ -78,6 +79,7 @@ _find("torch.autograd.forward_ad:_current_level")
 forward_ad_level = functools.partial(getattr, torch.autograd.forward_ad, "_current_level", -1)
 _find("torch.compiler:_is_exporting_flag")
 frame_hook = _find("torch:_C._dynamo.eval_frame.get_eval_frame_callback")
+is_profiled = _find("torch:_C._autograd._profiler_enabled")
 jit_trace = _find("torch:_C._get_tracing_state")
 saved_tensors_hooks = functools.partial(
     _find("torch:_C._autograd._top_saved_tensors_default_hooks"), True
@@ -148,6 +150,9 @@ _excluded_keys = _find("torch:_C._dispatch_tls_local_exclude_set", _fail)
 symbolic_kernels = _find("torch._dispatch.python:enable_python_dispatcher", _fail)
 InductorBackend = _find("torch:_TorchCompileInductorWrapper", _fail)
 log_usage = _find("torch:_C._log_api_usage_once")  # A model that makes a module records it.
+_find_in_source("_inductor/codegen/wrapper.py", "CUSTOM_EXTERN_KERNEL_CODEGEN")
+_find_in_source("_inductor/lowering.py", "make_fallback", "constrain_to_fake_tensors")
+_find_in_source("_inductor/custom_graph_pass.py", "CustomGraphPass")
 OPERATOR_MODULES = (  # of the functions that are bindings of operators
     *(f"torch._C._{name}" for name in ("nn", "linalg", "fft", "special")),
     *(f"torch._ops.{name}" for name in ("aten", "faltung")),
@@ -265,6 +270,29 @@ def uncompiled(module: nn.Module) -> nn.Module | None:
 
 def inductor_settings() -> Any:
     return importlib.import_module("torch._inductor.config")
+
+
+def inductor_pass(kind: type) -> Any:
+    """An instance that Inductor's caches accept. It takes a graph, and has a method `uuid`."""
+    passes = importlib.import_module("torch._inductor.custom_graph_pass")
+    return passes.CustomGraphPass.register(kind)()
+
+
+def inductor_is_loaded() -> bool:
+    return "torch._inductor.graph" in sys.modules
+
+
+def tell_inductor(op: Any, attribute: str) -> None:
+    """That its code must call this attribute of the operator, with the traced strides."""
+
+    def write(node: Any, writeline: Any) -> None:
+        node.python_kernel_name += f".{attribute}"
+        writeline.__self__.generate_fallback_kernel(node)
+
+    lowering = importlib.import_module("torch._inductor.lowering")
+    lowering.make_fallback(op, lowering.constrain_to_fake_tensors, warn=False)
+    custom = importlib.import_module("torch._inductor.codegen.custom_extern_kernel_codegen")
+    custom.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = custom.CustomCodegen(python=write)
 
 
 def inductor_freezing() -> Any:

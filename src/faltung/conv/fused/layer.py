@@ -97,7 +97,7 @@ class Layer(NamedTuple):
 
     @property
     def runs_our_kernels(self) -> bool:
-        return not all(division.is_torchs for division in self._divisions())
+        return any(division.needs_our_operator for division in self._divisions())
 
     @property
     def forward_division(self) -> passes.Division:

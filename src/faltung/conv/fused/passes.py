@@ -18,7 +18,7 @@ from faltung.conv.fused import forms
 from faltung.conv.problem import Mode, Pass, Problem, Request
 from faltung.fusion import stages
 from faltung.fusion.stages import Epilogue, Prologue
-from faltung.runtime import ahead, cache, flops, machines
+from faltung.runtime import ahead, cache, flops, inductor, machines
 from faltung.runtime.layout import Operand, in_format
 from faltung.runtime.routes import Routes
 from faltung.runtime.symbols import with_example_sizes
@@ -27,14 +27,10 @@ from faltung.runtime.symbols import with_example_sizes
 # half the speed of memory. A compiled pass moves this many bytes in the time of one of those.
 _COMPILED_BYTES = 4
 _CAUTION = 0.9  # Ours must promise this share of torch's time, as in `select`.
+# Microseconds. In a shorter pass, timing would gain about what our operator costs the host.
+_LEAST_TIMED = 300.0
 _routes = Routes()
 _build = cache.cached(select.build)
-
-# Compiled code calls it, and each argument costs time. So all that is constant is one string.
-operator.LIBRARY.define(
-    "fused_pass(Tensor[] tensors, str form, SymInt[] symbols) -> Tensor[]",
-    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
-)
 
 
 class Division(NamedTuple):
@@ -42,10 +38,15 @@ class Division(NamedTuple):
     algorithm: str
     fuses_prologue: bool = False
     fused_parts: tuple[str, ...] = ()  # of the epilogue
+    is_timed: bool = False  # at its first call, against close rivals
 
     @property
     def is_torchs(self) -> bool:
         return self.algorithm == "torch" and set(self.fused_parts) <= {"bias"}
+
+    @property
+    def needs_our_operator(self) -> bool:
+        return self.is_timed or not self.is_torchs
 
 
 class FusedPass(NamedTuple):
@@ -65,7 +66,7 @@ class FusedPass(NamedTuple):
     def run(self) -> list[Tensor]:
         """The result, and its statistics if there are any."""
         division = divide(with_example_sizes(self.problem()))
-        if division.is_torchs:
+        if not division.needs_our_operator:
             return self.in_torch()
         inner = self if division.fuses_prologue else self._with_prologue_applied()
         if division.algorithm == "torch":
@@ -130,14 +131,18 @@ def divide(problem: Problem) -> Division:
     """The least estimate, among the parts that each algorithm would fuse."""
     machine, divisions = machines.describe(problem.device), []
     for inner in dict.fromkeys(_fusible(problem, machine)):
-        name = select.select(inner).algorithm
+        name, _, _, rivals = select.select(inner)
         if planner.divide(ALGORITHMS[name], inner, machine).fused == inner:
             own = sum(cost.microseconds for cost in planner.costs(ALGORITHMS[name], inner, machine))
             time = own / (1 if name == "torch" else _CAUTION)
             time += _time_of_the_rest(problem, inner, name)
             fuses_prologue = inner.prologue != Prologue()
-            divisions.append(Division(time, name, fuses_prologue, tuple(inner.epilogue.parts)))
-    return min(divisions, key=lambda each: (each.microseconds, -len(each.fused_parts)))
+            is_timed = bool(rivals) and own >= _LEAST_TIMED
+            parts = tuple(inner.epilogue.parts)
+            divisions.append(Division(time, name, fuses_prologue, parts, is_timed))
+    best = min(divisions, key=lambda each: (each.microseconds, -len(each.fused_parts)))
+    # Inside our operator, torch would add the bias in a pass that the compiler cannot fuse.
+    return best._replace(fused_parts=()) if best.is_torchs and best.is_timed else best
 
 
 def _fusible(problem: Problem, machine: machines.Machine) -> Iterator[Problem]:
@@ -214,6 +219,8 @@ def _multiply_adds(*arguments: Any) -> int:
     return FusedPass.parse(*arguments).request.geometry.multiply_adds
 
 
-operator.LIBRARY.impl("fused_pass", _kernel, "CompositeExplicitAutograd")
-torch.library.register_fake("faltung::fused_pass", _fake, lib=operator.LIBRARY)
+# Compiled code calls it, and each argument costs time. So all that is constant is one string.
+inductor.define(
+    "fused_pass(Tensor[] tensors, str form, SymInt[] symbols) -> Tensor[]", _kernel, _fake
+)
 flops.register(torch.ops.faltung.fused_pass, _multiply_adds)

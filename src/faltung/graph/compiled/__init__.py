@@ -7,12 +7,14 @@ import torch
 from torch import fx
 
 from faltung.errors import ArgumentError
+from faltung.graph.compiled import batched_casts, subclasses
 from faltung.graph.compiled.rewriting import rewrite
 from faltung.runtime import ahead, cache, disk_cache, torch_compat
 
 # What our operators turn into depends on these, and Inductor's caches see only their names.
 _SOURCES: tuple[str, ...] = ("conv/**/*.py", "conv/rates.json", "norm/**/*.py", "fusion/*.py")
-_SOURCES += ("graph/patterns/norm_calls.py",)
+_SOURCES += ("graph/patterns/norm_calls.py", "graph/compiled/batched_casts.py", "casts/*.py")
+_LAST_PASS = "post_grad_custom_post_pass"
 
 
 class Backend:
@@ -30,15 +32,17 @@ class Backend:
     ) -> Callable[..., Any]:
         inductor = torch_compat.InductorBackend(mode, options, None)
         self._inductors[repr((mode, options))] = inductor
-        with torch_compat.inductor_settings().patch(inductor.config):
+        with (settings := torch_compat.inductor_settings()).patch(inductor.config):
             is_rewritten = not cache.is_disabled() and rewrite(module)
+            if is_rewritten and not getattr(settings, _LAST_PASS):
+                inductor.config[_LAST_PASS] = torch_compat.inductor_pass(batched_casts.Pass)
         if is_rewritten and any(isinstance(each, torch.SymInt) for each in inputs):
             # Patterns have chosen the layouts. Inductor's own choice fails on views of such sizes.
             inductor.config.setdefault("layout_optimization", False)
         config: Any = torch.compiler.config
         tag = config.cache_key_tag + disk_cache.fingerprint(*_SOURCES)
         with config.patch(cache_key_tag=tag), ahead.compiling():
-            return inductor(module, inputs)
+            return subclasses.unwrapping(inductor(module, inputs), inputs)
 
     def reset(self) -> None:
         """`torch.compiler.reset` calls it, to free CUDA graphs."""

@@ -40,10 +40,11 @@ def _with_padding(layer: Layer, node: Node) -> Layer | None:
     options = options._replace(padding=sums, padding_mode=mode)
     wider = layer._replace(input=uncast.skipping(node), options=options)
     try:
-        gain = layer.microseconds + feature_maps.copy_microseconds(layer.input) - wider.microseconds
+        least = _without_idle_taps(wider, node).microseconds
     except ArgumentError:  # A border that is wider than the feature map.
         return None
-    return wider if gain > 0 else None
+    copy = feature_maps.copy_microseconds(layer.input)
+    return wider if least < layer.microseconds + copy else None
 
 
 def _without_idle_taps(layer: Layer, node: Node) -> Layer:
