@@ -5,12 +5,14 @@ import copy
 import functools
 import itertools
 import pickle
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from ranks import device
+from rewriting import fusing_everything
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -20,6 +22,7 @@ from torch.testing import assert_close
 
 import faltung
 from faltung import ArgumentError
+from faltung.conv.fused import Layer
 
 
 @functools.cache
@@ -236,10 +239,72 @@ def check_training(way):
         share = cut(images, 2)
         if way == "replicated":
             distribute_module(model, mesh_of())
-    for net, input in ((alone, images), (model, share)):
-        optimizer = torch.optim.SGD(net.parameters(), lr=0.5, momentum=0.9)
-        for _ in range(3):
-            optimizer.zero_grad()
-            ((net(input) - input).square().sum() / input.numel()).backward()
-            optimizer.step()
+    train(alone, images)
+    train(model, share)
     assert_shares_close(list(converted.parameters()), list(alone.parameters()))
+
+
+def train(model, input, rate=0.5):
+    optimizer = torch.optim.SGD(model.parameters(), lr=rate, momentum=0.9)
+    for _ in range(3):
+        optimizer.zero_grad()
+        ((model(input) - input).square().sum() / input.numel()).backward()
+        optimizer.step()
+
+
+class Chain(nn.Sequential):
+    """Within DDP or FSDP, Dynamo would compile no `forward` of torch's own."""
+
+    def forward(self, x):
+        for layer in self:
+            x = layer(x)
+        return x
+
+
+def with_norms(*norms):
+    layers = [(norm, nn.SiLU(), nn.Conv2d(4, 4, 3, padding=1)) for norm in norms]
+    return Chain(nn.Conv2d(4, 4, 3, padding=1), *itertools.chain(*layers)).to(device())
+
+
+def check_compiled_training(way):
+    """Under DDP, small buckets make Dynamo cut the graph, and hand the backend each piece."""
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    is_synchronized = way == "SyncBatchNorm"
+    last = nn.BatchNorm2d(4) if is_synchronized else nn.InstanceNorm2d(4, affine=True)
+    alone, images = with_norms(nn.GroupNorm(2, 4), last), torch.randn(6, 4, 10, 12).to(device())
+    model = ours = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(alone))
+    if way == "FSDP":
+        fully_shard(model, mesh=mesh_of())
+    else:
+        model = DistributedDataParallel(model, bucket_cap_mb=1e-3)
+    train(alone, images, rate=0.1)
+    with (
+        fusing_everything(),
+        torch.compiler.config.patch(cache_key_tag="fusing everything"),
+        mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 512),
+        mock.patch.object(Layer, "run", autospec=True, side_effect=Layer.run) as fused,
+    ):
+        train(faltung.compile(model), images.chunk(dist.get_world_size())[dist.get_rank()], 0.1)
+    assert any(call.args[0].epilogue.statistics for call in fused.call_args_list)
+    assert_shares_close(*([*each.state_dict().values()] for each in (ours, alone)))
+
+
+def check_sharded_norms():
+    """A norm's statistics are those of the whole tensor, by every route."""
+    torch.manual_seed(0)
+    x = torch.randn(6, 4, 12, 6) + torch.arange(12.0)[:, None] + torch.arange(6.0).view(6, 1, 1, 1)
+    for axis in (0, 2):
+        for name, arguments in {"group_norm": (2,), "batch_norm": (None,) * 4 + (True,)}.items():
+            ours = getattr(faltung, name)(cut(x, axis), *arguments, activation="relu")
+            assert_close(ours.full_tensor(), getattr(F, name)(x, *arguments).relu())
+
+
+def check_compiled_sharded_input():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    alone, x = with_norms(nn.GroupNorm(2, 4)), torch.randn(6, 4, 12, 6)
+    model = distribute_module(faltung.convert(copy.deepcopy(alone)), mesh_of())
+    with torch.no_grad():
+        for axis in (0, 2):
+            assert_close(faltung.compile(model)(cut(x, axis)).full_tensor(), alone(x))

@@ -94,6 +94,27 @@ def test_converted_models_train_on_a_gpu(gpu_ranks, way):
     gpu_ranks.run(on_each_rank.check_training, way)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("way", WAYS[:2])
+def test_compiled_models_train(ranks, way):
+    ranks.run(on_each_rank.check_compiled_training, way)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", [*WAYS[:2], "SyncBatchNorm"])
+def test_compiled_models_train_on_a_gpu(gpu_ranks, way):
+    gpu_ranks.run(on_each_rank.check_compiled_training, way)
+
+
+def test_norms_of_sharded_inputs(ranks):
+    ranks.run(on_each_rank.check_sharded_norms)
+
+
+@pytest.mark.slow
+def test_a_compiled_model_takes_a_sharded_input(ranks):
+    ranks.run(on_each_rank.check_compiled_sharded_input)
+
+
 def test_a_mesh_of_two_axes(tmp_path):
     ranks = Ranks(4, tmp_path)
     layer = Layer((9, 7, 5), 3, (2, 1, 1), 2, batch=3, bias=True, dtype=torch.float64)
