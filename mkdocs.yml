@@ -52,6 +52,7 @@ nav:
       - coming-from.md
   - Topics:
       - models.md
+      - compile.md
       - freeze.md
       - convolution.md
       - norms.md
