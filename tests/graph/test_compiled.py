@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import importlib.metadata
+import math
 import tomllib
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import faltung
 from faltung.graph import compiled
+from faltung.graph.patterns import layout
 
 slow = pytest.mark.slow
 
@@ -25,6 +27,11 @@ slow = pytest.mark.slow
 def in_kernels():
     with fusing_everything():
         yield
+
+
+@pytest.fixture
+def in_channels_last(in_kernels, monkeypatch):
+    monkeypatch.setattr(layout, "_pays", lambda *_: True)
 
 
 def block(**more):
@@ -89,7 +96,8 @@ def checkpoints(m, x):
     return checkpoint(lambda x: m.last(m.norm(m.first(x)).relu()), x, use_reentrant=False)
 
 
-@pytest.mark.usefixtures("in_kernels")
+@pytest.mark.usefixtures("in_channels_last")
+@pytest.mark.parametrize("has_gradients", [True, pytest.param(False, marks=slow)])
 @pytest.mark.parametrize(
     "forward",
     [
@@ -102,11 +110,110 @@ def checkpoints(m, x):
         pytest.param(stops_gradients, marks=slow),
     ],
 )
-def test_what_patterns_must_not_disturb(forward):
+def test_what_patterns_must_not_disturb(forward, has_gradients):
     model = Model(forward, **block())
     if forward in (writes_between_the_steps, writes_to_a_copy, keeps_a_view_of_what_it_overwrites):
         del model.norm
-    assert fused_layers(check(model, maps()))
+    with torch.set_grad_enabled(has_gradients):
+        assert fused_layers(check(model, maps()))
+
+
+def fills_an_empty_map(m, x):
+    y = torch.zeros_like(x)
+    y[:, 1:] = m.first(x)[:, 1:]
+    return m.last(y)
+
+
+def reads_old_statistics(m, x):
+    old = m.norm.running_mean.clone()
+    return m.last(m.norm(m.first(x))) + old[:, None, None]
+
+
+def reads_new_statistics(m, x):
+    y = m.norm(m.first(x))
+    new = 2 * m.norm.running_mean
+    return (y + x).relu() + new[:, None, None]
+
+
+def views_what_it_has_filled(m, x):
+    y = m.first(x).contiguous(memory_format=torch.channels_last)
+    return y.masked_fill_(x > 1, 0).permute(0, 2, 3, 1).view(-1, 4)
+
+
+def takes_only_a_type(m, x):
+    return m.last((x.double() + 1).type_as(m.norm(m.first(x))))
+
+
+def rounds_to_8_bits(m, x):
+    return m.first(x.to(torch.float8_e4m3fn).to(x.dtype).relu())
+
+
+def has_rare_spellings(m, x):
+    return m.first(x) * x.__eq__(x) * x.sum().mean(-1)
+
+
+@pytest.mark.usefixtures("in_channels_last")
+@pytest.mark.parametrize(
+    "forward",
+    [
+        fills_an_empty_map,
+        reads_old_statistics,
+        reads_new_statistics,
+        views_what_it_has_filled,
+        takes_only_a_type,
+        rounds_to_8_bits,
+        has_rare_spellings,
+    ],
+)
+def test_unusual_models_without_gradients(forward):
+    with torch.no_grad():
+        assert fused_layers(check(Model(forward, **block()), maps()))
+
+
+@pytest.mark.usefixtures("in_channels_last")
+def test_an_input_keeps_its_gradient_if_its_first_reader_has_none():
+    def forward(m, x):
+        def norm():
+            return F.layer_norm(x.permute(0, 2, 3, 1), [4]).permute(0, 3, 1, 2)
+
+        with torch.no_grad():
+            target = F.conv2d(norm(), m.conv.weight)
+        return m.conv(norm()) * target.mean()
+
+    check(Model(forward, conv=conv()), maps())
+
+
+@pytest.mark.usefixtures("in_channels_last")
+@pytest.mark.parametrize("mode", [torch.enable_grad, pytest.param(torch.no_grad, marks=slow)])
+def test_a_switch_of_gradients_where_they_are_off(mode):
+    layer, x = conv(), maps().requires_grad_()
+    run, graphs = rewriting(mode()(lambda x: layer(x)))
+    with torch.no_grad():
+        y = run(x)
+    if mode is torch.no_grad:
+        assert fused_layers(graphs[-1])
+    else:
+        torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (y, layer(x))))
+
+
+@slow
+@pytest.mark.usefixtures("in_channels_last")
+@pytest.mark.parametrize(
+    ("size", "is_fused"),
+    [
+        (lambda n: int(1.5 * n), True),
+        (lambda n: math.ceil(n / 2) * 3, True),
+        (lambda n: round(1.3 * n), False),
+    ],
+    ids=["int", "ceil", "round"],
+)
+def test_dynamic_sizes_that_are_computed_in_floats(size, is_fused):
+    def forward(m, x):
+        y = F.interpolate(x, [*map(size, x.shape[2:])], mode="bilinear")
+        return m.last(m.norm(m.first(y)).relu())
+
+    graph = check(Model(forward, **block()), maps(), then="aot_eager", dynamic=True)
+    assert bool(fused_layers(graph)) == is_fused
 
 
 @pytest.mark.usefixtures("in_kernels")
@@ -124,7 +231,7 @@ def test_results_share_memory_as_the_models_do():
 
 
 @slow
-@pytest.mark.usefixtures("in_kernels")
+@pytest.mark.usefixtures("in_channels_last")
 def test_an_input_may_be_overwritten():
     def forward(m, x):
         y = x.relu()

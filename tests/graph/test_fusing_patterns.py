@@ -104,11 +104,14 @@ def test_a_residual_that_is_the_norms_own_input():
     assert parts(graph)[1] == NORMALISED | {"then bias", "then residual", "then statistics"}
 
 
-def test_a_shared_norm_updates_its_statistics_in_order():
-    model = Model(
-        lambda m, x: m.norm(m.conv(x)) + m.norm(3 * x), conv=conv(), norm=nn.BatchNorm2d(4)
-    )
-    check(model, maps())
+@pytest.mark.parametrize(
+    "join", [torch.add, lambda a, b: b.relu() * a.relu()], ids=["residual", "activations"]
+)
+def test_a_shared_norm_updates_its_statistics_in_order(join):
+    def block(m, x):
+        return join(m.norm(m.conv(x)), m.norm(3 * x))
+
+    check(Model(block, conv=conv(), norm=nn.BatchNorm2d(4)), maps())
 
 
 @pytest.mark.usefixtures("in_kernels")
@@ -209,9 +212,8 @@ def as_in_convnext(m, x):
 )
 def test_a_norm_over_channels(norm):
     def block(m, x):
-        return m.last(F.silu(norm(m, m.first(x)))) + 0 * (
-            m.gain.sum() + m.norm(x[0, :, 0, 0]).sum()
-        )
+        of_all_parameters = m.gain.sum() + m.norm(x[0, :, 0, 0]).sum()
+        return m.last(F.silu(norm(m, m.first(x)))) + 0 * of_all_parameters
 
     gain = nn.Parameter(torch.ones(4, 1, 1))
     model = Model(block, first=conv(), last=conv(), norm=nn.LayerNorm(4), gain=gain)

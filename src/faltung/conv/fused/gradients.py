@@ -122,9 +122,8 @@ def _of_one_input(
     wide = widened(x)
     ungated = prologue._replace(gate=None)
     of_gate = (of_gated * ungated.apply(wide)).sum_to_size(prologue.gate.shape)
-    dx, fields = of_prologue(
-        prologue, x, *passes.as_list(slope(x, prologue).apply(of_gated, wide.dtype))
-    )
+    sloped = slope(x, prologue).apply(of_gated, wide.dtype)
+    dx, fields = of_prologue(prologue, x, *passes.as_list(sloped))
     return dx, fields._replace(gate=of_gate)
 
 

@@ -63,16 +63,11 @@ class Layer(NamedTuple):
         return (overloads.default if has_one else overloads.statistics)(*self.flat())
 
     def forward_pass(self) -> FusedPass:
-        input, weight, beside = (
-            Operand.of(self.input),
-            Operand.of(self.weight),
-            self.prologue.beside,
-        )
+        input, weight = Operand.of(self.input), Operand.of(self.weight)
+        beside = self.prologue.beside
         pass_ = Pass.FPROP if self.options.output_padding is None else Pass.DGRAD
         if beside is not None and (pass_, self.options.groups) != (Pass.FPROP, 1):
-            raise ArgumentError(
-                "a layer with two inputs must have one group, and not be transposed"
-            )
+            raise ArgumentError("a layer with two inputs must have one group and not be transposed")
         channels = input.shape[1] + (0 if beside is None else beside.shape[1])
         whole = weight._replace(shape=(input.shape[0], channels, *input.shape[2:]))
         options = self.options._asdict()

@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 
 from faltung import casts
 from faltung.graph import nodes
-from faltung.runtime import inductor, machines
+from faltung.runtime import disk_cache, inductor, machines
 from faltung.runtime.layout import Operand
 
 _CAST = torch.ops.prims.convert_element_type.default
@@ -48,8 +48,8 @@ class Pass:
                     _replace(graph, batch)
 
     def uuid(self) -> str:
-        """For Inductor's caches, whose tag already changes with this file."""
-        return __name__
+        """For Inductor's caches. A backward graph may be compiled later, without our tag."""
+        return disk_cache.fingerprint("graph/compiled/batched_casts.py", "casts/*.py")
 
 
 def _cast_to(target: Node) -> _Cast | None:

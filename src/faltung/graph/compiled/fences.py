@@ -8,7 +8,7 @@ drops where those have not changed.
 
 import contextlib
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -43,9 +43,8 @@ def standing(graph: Graph) -> Iterator[None]:
         exposed += [first, *views]
     hidden.update(exposed)
     for node in filter(_is_map, exposed):
-        # A fused layer may keep its input for backward, where the model kept something else.
         readers = [user for user in node.users if editing.is_known(user) and user not in hidden]
-        fences += [_fence(node, user, [user]) for user in readers if editing.needs_gradient(user)]
+        fences += [_fence(node, r, [r]) for r in readers if _may_read_otherwise(r, node, barriers)]
     targets = {node: node.target for node in hidden if editing.is_known(node)}
     for node in targets:
         node.target = _unknown
@@ -104,6 +103,15 @@ def _is_barrier(node: Node, sharing: dict[Memory, list[Node]]) -> bool:
     return not all(map(nodes.overwrites, users))  # Nothing reads a batch norm's count of batches.
 
 
+def _may_read_otherwise(reader: Node, node: Node, barriers: set[Node]) -> bool:
+    """Whether patterns might make it read the node before a write, or after one.
+
+    They copy a map to channels last where it is computed. And a fused layer may keep its input for
+    backward, where the model kept something else.
+    """
+    return editing.needs_gradient(reader) or any(node < each < reader for each in barriers)
+
+
 def _cut(graph: Graph, barriers: set[Node]) -> Iterator[Node]:
     """Fences each tensor that is computed before a barrier, and used from there on."""
     computed: list[Node] = []
@@ -141,21 +149,22 @@ def _is_dense(node: Node) -> bool:
 
 def _restore(fence: Node) -> None:
     graph, (result,), layout = fence.graph, fence.all_input_nodes, _as_in_the_model(fence)
-    dims, plain = len(layout.shape), dict[str, Any](memory_format=torch.contiguous_format)
+    dims = len(layout.shape)
+
+    def clone(node: Node, format: torch.memory_format = torch.contiguous_format) -> Node:
+        return graph.call_function(_aten.clone.default, (node,), {"memory_format": format})
+
+    def permute(node: Node, axes: Iterable[int]) -> Node:
+        return graph.call_function(_aten.permute.default, (node, [*axes]))
+
     with graph.inserting_before(fence):
         if layout.is_contiguous:
-            result = graph.call_function(_aten.clone.default, (result,), plain)
+            result = clone(result)
         elif dims in _FORMATS and layout.is_dense(channels_last=True):
-            result = graph.call_function(
-                _aten.clone.default, (result,), {"memory_format": _FORMATS[dims]}
-            )
+            result = clone(result, _FORMATS[dims])
         elif _is_dense(fence):
             order = memory.axis_order(layout.shape, layout.strides)
-            result = graph.call_function(_aten.permute.default, (result, order))
-            result = graph.call_function(_aten.clone.default, (result,), plain)
-            result = graph.call_function(
-                _aten.permute.default, (result, [*map(order.index, range(dims))])
-            )
+            result = permute(clone(permute(result, order)), map(order.index, range(dims)))
     result.meta.setdefault("val", nodes.traced(fence))
     fence.replace_all_uses_with(result)
     graph.erase_node(fence)

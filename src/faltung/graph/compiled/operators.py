@@ -30,9 +30,8 @@ def lower(module: fx.GraphModule, rewrite: Callable[[fx.GraphModule], object]) -
         node.meta["val"] = node.meta.get("example_value")
     with _keeping_modes():
         for node in list(graph.nodes):
-            torch.set_autocast_cache_enabled(
-                False
-            )  # A cast that is not repeated would have no node.
+            # A cast that is not repeated would have no node.
+            torch.set_autocast_cache_enabled(False)
             if node.target in torch_compat.MODE_SWITCHES:
                 contexts[node] = node.target(*map_arg(node.args, contexts.get))
             elif node.target is torch.ops.higher_order.tag_activation_checkpoint:
@@ -43,19 +42,18 @@ def lower(module: fx.GraphModule, rewrite: Callable[[fx.GraphModule], object]) -
             elif _is_plain_call(node):
                 with contextlib.suppress(recording.Unrecordable):
                     _lower(node)
-    for node in reversed(
-        graph.nodes
-    ):  # They would count as users of the tensors that they measure.
+    # Unused queries would count as users of the tensors that they measure.
+    for node in reversed(graph.nodes):
         if not node.users and is_query(node) and "unbacked_bindings" not in node.meta:
             graph.erase_node(node)
 
 
 def is_plain_tensor(value: Any) -> bool:
-    """Whether it stands for a dense tensor of no subclass, whose sizes do not depend on data."""
+    """Whether it stands for a dense tensor of no subclass, whose sizes patterns can compute."""
     if not (isinstance(value, Tensor) and torch_compat.is_fake(value)):
         return False
     is_dense = value.layout == torch.strided and not value.is_nested
-    return is_dense and all(map(_has_example, value.shape))
+    return is_dense and all(_has_example(n) and recording.can_compute(n) for n in value.shape)
 
 
 def is_query(node: Node) -> bool:
@@ -86,10 +84,8 @@ def _is_plain_call(node: Node) -> bool:
         is_plain = node.target not in _SWITCHES_GRADIENTS
     else:
         home = getattr(node.target, "__module__", None) or ""
-        is_plain = home in (*_PLAIN_MODULES, operator.add.__module__)
-        is_plain = node.op == "call_function" and (
-            is_plain or home in torch_compat.OPERATOR_MODULES
-        )
+        homes = (*_PLAIN_MODULES, operator.add.__module__, *torch_compat.OPERATOR_MODULES)
+        is_plain = node.op == "call_function" and home in homes
     results = torch_compat.tree_leaves(nodes.traced(node))
     inputs = [nodes.traced(each) for each in node.all_input_nodes]
     return (
@@ -118,7 +114,6 @@ def _lower(node: Node) -> None:
     if isinstance(new, Node):
         new.meta.setdefault("example_value", node.meta.get("example_value"))
     for user in list(node.users):
-        user.args, user.kwargs = map_arg(
-            (user.args, user.kwargs), lambda n: new if n is node else n
-        )
+        given = (user.args, user.kwargs)
+        user.args, user.kwargs = map_arg(given, lambda each: new if each is node else each)
     node.graph.erase_node(node)

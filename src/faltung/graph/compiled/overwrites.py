@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 from faltung.graph import nodes
 from faltung.graph.patterns import editing
 from faltung.runtime import torch_compat
+from faltung.runtime.memory import axis_order
 
 Memory = torch.UntypedStorage
 
@@ -30,10 +31,19 @@ def holders(graph: Graph) -> dict[Memory, list[Node]]:
 
 def written(node: Node) -> list[Node]:
     """The arguments that an operator overwrites."""
+    if nodes.takes_statistics(node):
+        running = filter(None, map(nodes.arguments(node).get, ("running_mean", "running_var")))
+        return [each for each in running if not _only_norms_see(each)]
     declared = nodes.schema(node).arguments if nodes.overwrites(node) else []
     names = [each.name for each in declared if each.alias_info and each.alias_info.is_write]
     given = torch_compat.tree_leaves([nodes.arguments(node)[name] for name in names])
     return [each for each in given if isinstance(each, Node)]
+
+
+def _only_norms_see(statistic: Node) -> bool:
+    """Torch's norms do not declare their updates, and patterns keep only the order among those."""
+    is_buffer = statistic.op in ("placeholder", "get_attr")
+    return is_buffer and all(map(nodes.takes_statistics, statistic.users))
 
 
 def remove(graph: Graph) -> None:
@@ -64,13 +74,23 @@ def _twin(node: Node) -> Any:
     if not name or name == "copy" or not schema.name.endswith("_"):
         return None
     twin = getattr(getattr(torch.ops.aten, name, None), schema.overload_name or "default", None)
-    return (
-        twin if twin and len(torch_compat.schema(twin).arguments) == len(schema.arguments) else None
-    )
+    is_alike = twin and len(torch_compat.schema(twin).arguments) == len(schema.arguments)
+    return twin if is_alike else None
 
 
 def _call(twin: Any, args: Any, kwargs: Any) -> Tensor:
-    return twin(*args, **kwargs).to(args[0].dtype)
+    """With the type and the order in memory of what was overwritten, which later views rely on."""
+    result, order = twin(*args, **kwargs).to(args[0].dtype), _order(args[0])
+    if _order(result) == order:
+        return result
+    axes = [*range(len(order))]
+    return result.movedim(order, axes).contiguous().movedim(axes, order)
+
+
+def _order(tensor: Tensor) -> list[int]:
+    """The axes that are longer than 1, outermost first."""
+    shape, strides = map(nodes.example_sizes, (tensor.shape, tensor.stride()))
+    return [axis for axis in axis_order(shape, strides) if shape[axis] > 1]
 
 
 def _is_unobserved(node: Node, earlier: list[Node]) -> bool:

@@ -12,6 +12,8 @@ from faltung.runtime import machines
 
 _OF_INTEREST = re.compile("conv|batch_norm|instance_norm|group_norm|faltung")
 _TRANSFORMS = re.compile("increment_nesting|dual_level")  # Our operators have no rules for those.
+# Where gradients are off at first, a copy of an input at the graph's start would cut its gradient.
+_SWITCHES_GRADIENTS = re.compile("set_grad_enabled")
 
 
 def rewrite(module: fx.GraphModule, chosen: Iterable[patterns.Pattern] = patterns.PATTERNS) -> bool:
@@ -40,6 +42,7 @@ def _is_suitable(module: fx.GraphModule) -> bool:
     return (
         bool(_OF_INTEREST.search(calls))
         and not (_TRANSFORMS.search(calls) or any(map(_reshapes_in_place, found)))
+        and (torch.is_grad_enabled() or not _SWITCHES_GRADIENTS.search(calls))
         and any(map(operators.is_plain_tensor, values))
         and not any(isinstance(machines.describe(d), machines.Unserved) for d in devices)
     )
@@ -50,5 +53,5 @@ def _reshapes_in_place(node: fx.Node) -> bool:
     name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
     name = str(name).partition(".")[0]
     packet = getattr(torch.ops.aten, name, None) if name.endswith("_") else None
-    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
+    overloads = [getattr(packet, each) for each in getattr(packet, "overloads", list)()]
     return any(torch.Tag.inplace_view in overload.tags for overload in overloads)

@@ -41,7 +41,7 @@ def _spelt_out(node: Node) -> _Norm | None:
     first, second = node.all_input_nodes
     if name == "mul" and steps.is_per_pixel(first, node):
         first, second = second, first
-    if not steps.is_per_pixel(second, node) or not steps.are_alike(first, node):
+    if not (steps.are_alike(first, node) and steps.is_per_pixel(second, first)):
         return None
     x, mean = steps.centring(editing.uncast(first))
 
@@ -132,10 +132,8 @@ def _reciprocal(value: Tensor) -> Tensor:
 
 
 def _coefficients(x: Tensor, affine: list[tuple[str, Any]]) -> tuple[Tensor, Tensor | None]:
-    shape, dtype = (
-        (1, x.shape[1], *[1] * (x.dim() - 2)),
-        torch.promote_types(x.dtype, torch.float32),
-    )
+    shape = (1, x.shape[1], *[1] * (x.dim() - 2))
+    dtype = torch.promote_types(x.dtype, torch.float32)
     scale, shift = torch.ones(shape, dtype=dtype, device=x.device), None
     for name, value in affine:
         value = value.reshape(shape) if isinstance(value, Tensor) else value

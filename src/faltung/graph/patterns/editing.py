@@ -93,11 +93,11 @@ def needs_gradient(node: Node) -> bool:
 
 
 def is_cast(node: Node) -> bool:
-    """Whether it only changes a tensor from one type of float to another."""
+    """Whether it only changes a tensor from one type of float to another, of 16 bits or more."""
     if nodes.operation(node) not in _CASTS:
         return False
     before, after = nodes.traced(node.all_input_nodes[0]), nodes.traced(node)
-    are_floats = before.is_floating_point() and after.is_floating_point()
+    are_floats = all(each.is_floating_point() and each.itemsize > 1 for each in (before, after))
     return are_floats and before.device == after.device and before.dtype != after.dtype
 
 

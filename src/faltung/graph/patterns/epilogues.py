@@ -77,9 +77,8 @@ def _estimate(layer: Layer, chain: _Chain, whole: _Chain) -> float:
 def _take(layer: Layer, chain: _Chain) -> None:
     if chain.norm:
         table, dtype = chain.norm.running_coefficients(chain.end), nodes.traced(layer.weight).dtype
-        given = [
-            each and editing.before_rounding(each) for each in (layer.weight, layer.epilogue.bias)
-        ]
+        rounded = (layer.weight, layer.epilogue.bias)
+        given = [each and editing.before_rounding(each) for each in rounded]
         weight, bias = editing.emit(chain.end, lambda *t: _folded(layer, dtype, *t), *given, *table)
         layer = layer._replace(weight=weight, epilogue=layer.epilogue._replace(bias=bias))
     editing.replace(chain.end, layer.insert(chain.end))
@@ -93,7 +92,6 @@ def _folded(
     if layer.options.output_padding is None:
         weight = weight * scale.reshape(-1, 1, *taps)
     else:
-        weight = (weight.unflatten(0, (groups, -1)) * scale.reshape(groups, 1, -1, *taps)).flatten(
-            0, 1
-        )
+        grouped = weight.unflatten(0, (groups, -1)) * scale.reshape(groups, 1, -1, *taps)
+        weight = grouped.flatten(0, 1)
     return weight.to(dtype), ((-mean if bias is None else bias - mean) * scale + shift).to(dtype)

@@ -41,9 +41,8 @@ def _equal_to(node: Node) -> Node | None:
     else:
         is_equal = name in ("clone", "alias")
     before, after = nodes.traced(source), nodes.traced(node)
-    return (
-        source if is_equal and isinstance(before, Tensor) and before.dtype == after.dtype else None
-    )
+    is_equal = is_equal and isinstance(before, Tensor) and before.dtype == after.dtype
+    return source if is_equal else None
 
 
 def _broadcasts(user: Node, expanded: Node) -> bool:

@@ -42,9 +42,9 @@ def _may_turn_gradients(node: Node) -> bool:
 
 
 def _put(function: Callable[[Tensor], Tensor], node: Node, users: list[Node]) -> None:
-    """Between the node and these of its users."""
+    """Between the node and these of its users, the first of which may run without gradients."""
     if users:
-        node.replace_all_uses_with(editing.emit(min(users), function, node), users.__contains__)
+        node.replace_all_uses_with(editing.emit(node.next, function, node), users.__contains__)
 
 
 def _turned_both_ways(tensor: Tensor) -> Tensor:

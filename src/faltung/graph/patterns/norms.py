@@ -43,7 +43,8 @@ def _rewrite(node: Node, call: NormCall) -> None:
     overhead = STAGING_MICROSECONDS * (1 + editing.needs_gradient(node))
     if sum(max(gain, 0) for gain in (taking, gathering, biasing)) <= overhead:
         whole = (call.input, *call.vectors, residual, call.norm.text)
-        editing.replace(end, editing.emit(end, norm_calls.whole_norm, *whole))
+        place = node if residual is None else end  # A shared norm's updates keep their order.
+        editing.replace(end, editing.emit(place, norm_calls.whole_norm, *whole))
     else:
         x, bias = producers.without_bias(call.input) if biasing > 0 else (call.input, None)
         if gathering > 0:
@@ -96,10 +97,8 @@ def _gains_of_the_producer(x: Node, node: Node) -> tuple[float, float]:
 
 def _coefficients(text: str, x: Tensor, bias: Any, mean: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     squares, *vectors = rest
-    positions, bias = (
-        math.prod(x.shape[2:]),
-        None if bias is None else per_channel(bias, x.dim() - 2),
-    )
+    positions = math.prod(x.shape[2:])
+    bias = None if bias is None else per_channel(bias, x.dim() - 2)
     mean = mean if bias is None else mean + bias
     mean, scale, shift = norm_calls.coefficients(mean, squares, positions, *vectors, text)
     return mean if bias is None else mean - bias, scale, shift

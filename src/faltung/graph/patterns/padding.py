@@ -64,8 +64,5 @@ def _without_idle_taps(layer: Layer, node: Node) -> Layer:
             weight = editing.emit(node, torch.narrow, weight, 2 + axis, first, end - first)
             padding[axis] = sides
     narrower = layer._replace(weight=weight, options=options._replace(padding=tuple(padding)))
-    return (
-        narrower
-        if weight is not layer.weight and narrower.microseconds < layer.microseconds
-        else layer
-    )
+    pays = weight is not layer.weight and narrower.microseconds < layer.microseconds
+    return narrower if pays else layer

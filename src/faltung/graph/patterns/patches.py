@@ -29,9 +29,8 @@ def rewrite(graph: Graph) -> None:
         copy = feature_maps.copy_microseconds(node if is_transposed else layer.input)
         if product.microseconds + copy < _CAUTION * layer.microseconds:
             result = product.insert(node)
-            editing.replace(
-                node, editing.emit(node, _spread, result, taps) if is_transposed else result
-            )
+            result = editing.emit(node, _spread, result, taps) if is_transposed else result
+            editing.replace(node, result)
 
 
 def _has_patches(layer: Layer) -> bool:
@@ -55,13 +54,11 @@ def _of_patches(layer: Layer, node: Node) -> Layer:
 
 def _to_patches(layer: Layer, node: Node) -> Layer:
     taps, bias = layer.options.stride, layer.epilogue.bias
-    weight = editing.emit(
-        node, lambda w: _gathered(w, taps).transpose(0, 1).contiguous(), layer.weight
-    )
+    gathered = editing.emit(node, _gathered, layer.weight, taps)
+    weight = editing.emit(node, lambda w: w.transpose(0, 1).contiguous(), gathered)
     bias = bias and editing.emit(node, lambda b: b.repeat(math.prod(taps)), bias)
-    return layer._replace(
-        weight=weight, options=_pointwise(len(taps)), epilogue=Epilogue(bias=bias)
-    )
+    options = _pointwise(len(taps))
+    return layer._replace(weight=weight, options=options, epilogue=Epilogue(bias=bias))
 
 
 def _pointwise(dims: int) -> ConvOptions:

@@ -27,10 +27,8 @@ def cost_of_bias(x: Node) -> float:
     """The time of the passes that add its bias and sum its gradient, if it ends with that."""
     if not (layer := Layer.of(x)) or layer.epilogue.parts.keys() != {"bias"}:
         return 0.0
-    times = 2 * layer.traced.forward_division.is_torchs + editing.needs_gradient(
-        layer.epilogue.bias
-    )
-    return steps.microseconds(x, times)
+    forward = 2 * layer.traced.forward_division.is_torchs
+    return steps.microseconds(x, forward + editing.needs_gradient(layer.epilogue.bias))
 
 
 def without_bias(x: Node) -> tuple[Node, Node]:

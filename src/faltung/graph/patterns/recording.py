@@ -1,6 +1,7 @@
 """Running torch code on the values of nodes, and adding its ATen operators to their graph."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -24,6 +25,12 @@ _FORMULAS: dict[str, Callable[..., Any]] = {  # by the names of sympy's classes
     "PythonMod": operator.mod,
     "Max": torch.sym_max,
     "Min": torch.sym_min,
+    "ToFloat": torch.sym_float,
+    "IntTrueDiv": operator.truediv,
+    "FloatTrueDiv": operator.truediv,
+    "TruncToInt": math.trunc,
+    "FloorToInt": math.floor,
+    "CeilToInt": math.ceil,
 }
 _PROVENANCE = ("nn_module_stack", "source_fn_stack", "stack_trace", "custom")
 
@@ -58,6 +65,17 @@ def fake_mode(graph: Graph) -> Any:
     """That of its values."""
     values = (each for node in graph.nodes for each in nodes.traced_tensors(node))
     return next(each.fake_mode for each in values if torch_compat.is_fake(each))  # type: ignore[attr-defined]
+
+
+def can_compute(size: int | torch.SymInt) -> bool:
+    """Whether `insert` can add nodes that compute it from the sizes of the graph's inputs."""
+    return isinstance(size, int) or _is_computable(torch_compat.formula(size))
+
+
+def _is_computable(formula: Any) -> bool:
+    if formula.is_Atom:
+        return bool(formula.is_integer or formula.is_Float)
+    return type(formula).__name__ in _FORMULAS and all(map(_is_computable, formula.args))
 
 
 def record(graph: Graph, function: Callable[..., Any], *args: Any) -> tuple[list[Step], Any]:
@@ -101,13 +119,14 @@ def insert(before: Node, steps: list[Step], result: Any, given: list[Node]) -> A
             for axis, size in enumerate(getattr(nodes.traced(node), "shape", ())):
                 if isinstance(size, torch.SymInt) and torch_compat.formula(size) == formula:
                     return add(torch.ops.aten.sym_size.int, (node, axis), {}, size)
-        if not (formula.is_integer and (combine := _FORMULAS.get(type(formula).__name__))):
+        if not (combine := _FORMULAS.get(type(formula).__name__)):
             raise Unrecordable
 
-        def combined(*pair: Any) -> Node:
-            return add(combine, pair, {}, combine(*map_arg(pair, nodes.traced)))
+        def combined(*terms: Any) -> Node:
+            return add(combine, terms, {}, combine(*map_arg(terms, nodes.traced)))
 
-        return functools.reduce(combined, map(from_formula, formula.args))
+        first, *others = map(from_formula, formula.args)
+        return functools.reduce(combined, others, first) if others else combined(first)
 
     try:
         with graph.inserting_before(before):

@@ -37,7 +37,7 @@ def residual(node: Node) -> Node | None:
 
 def after_casts(node: Node) -> Node:
     """The last of the casts that follow it, each the only user of the one before."""
-    while (user := nodes.only_user(node)) and editing.is_cast(user):
+    while (user := nodes.only_user(node)) and editing.is_cast(user) and user.args[0] is node:
         node = user
     return node
 
@@ -73,6 +73,8 @@ def is_pool(node: Node) -> bool:
     if name != "mean" and not name.startswith("adaptive_avg_pool"):
         return False
     given, dims = nodes.arguments(node), nodes.traced(node.all_input_nodes[0]).dim()
+    if dims < 3:
+        return False
     if name == "mean":
         return sorted(axis % dims for axis in given.get("dim") or ()) == [*range(2, dims)]
     return name.endswith(f"{dims - 2}d") and all(size == 1 for size in given["output_size"])

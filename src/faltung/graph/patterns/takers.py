@@ -70,8 +70,5 @@ def _gate_of(source: Node, user: Node) -> Node | None:
     if not (isinstance(value, Tensor) and value.is_floating_point() and value.device == own.device):
         return None
     is_gate = nodes.example_sizes(value.shape)[2:] == (1,) * (own.dim() - 2) and own.dim() > 2
-    return (
-        gate
-        if is_gate and value.dim() == own.dim() and affine.keeps_its_kind(source, user)
-        else None
-    )
+    is_gate = is_gate and value.dim() == own.dim() and affine.keeps_its_kind(source, user)
+    return gate if is_gate else None

@@ -42,8 +42,9 @@ def rewrite(graph: Graph) -> None:
 def _is_plain(layer: Layer) -> bool:
     options = layer.options
     return (
-        (options.output_padding, options.padding_mode, layer.prologue)
-        == (None, "zeros", Prologue())
+        options.output_padding is None
+        and options.padding_mode == "zeros"
+        and layer.prologue == Prologue()
         and {*options.stride, *options.dilation} == {1}
         and all(isinstance(size, int) for size in nodes.traced(layer.weight).shape)
     )
@@ -56,14 +57,12 @@ def _transposed(layer: Layer, node: Node) -> Layer | None:
     if not (factors := _factors(uncast.node)) or min(map(min, cropped)) < 0:
         return None
     # Under autocast, summing the float32 weight rounds each tap only once.
-    dtype, weight = nodes.traced(layer.weight).dtype, layer.weight
-    weight = weight.all_input_nodes[0] if editing.is_cast(weight) else weight
+    dtype, weight = nodes.traced(layer.weight).dtype, editing.before_rounding(layer.weight)
+    extra = (0,) * len(factors)
     return layer._replace(
         input=uncast.skipping(node),
         weight=editing.emit(node, _summed, weight, factors, options.groups, dtype),
-        options=options._replace(
-            stride=factors, padding=cropped, output_padding=(0,) * len(factors)
-        ),
+        options=options._replace(stride=factors, padding=cropped, output_padding=extra),
     )
 
 
