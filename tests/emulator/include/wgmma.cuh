@@ -18,12 +18,8 @@ template <int threads> bool any_in_block(bool vote) { return __syncthreads_or(vo
 struct Barrier {
   unsigned expected, arrived;
 
-  void expect(int warps) { *this = {unsigned(warps), 0}; }
-
-  void arrive_as_warp() {
-    __syncwarp();
-    arrived += threadIdx.x % 32 == 0;
-  }
+  void expect(int threads) { *this = {unsigned(threads), 0}; }
+  void arrive() { ++arrived; }
 
   void wait(unsigned phase) const {
     while (arrived / expected % 2 == phase % 2) swapcontext(&emulator::threads[threadIdx.x].context, &emulator::scheduler);

@@ -34,18 +34,18 @@ bool any_in_block(bool vote) {
   return any;
 }
 
-// A barrier in shared memory, at which some warps arrive and others wait, phase after phase.
+// A barrier in shared memory, at which some threads arrive and others wait, phase after phase.
 struct Barrier {
   unsigned long long state;
 
   unsigned address() const { return __cvta_generic_to_shared(this); }
 
-  void expect(int warps) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(warps) : "memory"); }
-
-  void arrive_as_warp() {
-    __syncwarp();
-    if (threadIdx.x % kWarpSize == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  void expect(int threads) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(threads) : "memory");
   }
+
+  // Every thread arrives. If one did so for its warp, racecheck would report the others' accesses.
+  void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
 
   // Until that phase is over. It must be the current one or the one before.
   void wait(unsigned phase) const {

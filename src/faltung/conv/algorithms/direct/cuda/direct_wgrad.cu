@@ -78,7 +78,7 @@ inline void produce(const Operands& operands, const Params& params, Ring& ring, 
         put_transposed(ring.gradient(step), gradient.chunk, row, col, value);
       });
       show_shared_to_products();
-      ring.filled[step % kSlots].arrive_as_warp();
+      ring.filled[step % kSlots].arrive();
     }
   }
 }
@@ -190,7 +190,7 @@ struct Consumer {
           else multiply_masked(right, grid, segment.corner.after(i), masked, &ring.zeros);
           pin(sums);
         }
-        if (int(step) >= kEarlier) ring.emptied[(step - kEarlier) % kSlots].arrive_as_warp();
+        if (int(step) >= kEarlier) ring.emptied[(step - kEarlier) % kSlots].arrive();
       }
     }
     Quad* quads = operands.partial_sums + (long long)blockIdx.x * kSliceQuads + thread;
@@ -223,8 +223,8 @@ extern "C" __global__ void __launch_bounds__(kWarpgroups * kWarpgroupSize, 1)
 direct_wgrad(const __grid_constant__ Operands operands, const __grid_constant__ Params params) {
   __shared__ Ring ring;
   if (threadIdx.x < kSlots) {
-    ring.filled[threadIdx.x].expect(4);
-    ring.emptied[threadIdx.x].expect(4 * kConsumers);
+    ring.filled[threadIdx.x].expect(kWarpgroupSize);
+    ring.emptied[threadIdx.x].expect(kConsumers * kWarpgroupSize);
   }
   if (threadIdx.x == 0) ring.zeros = {};
   __syncthreads();
