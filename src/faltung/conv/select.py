@@ -3,6 +3,7 @@
 Where the user has set `torch.backends.cudnn.benchmark`, close rivals on a GPU are timed instead.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,7 +22,9 @@ _TRUSTED = ("depthwise", "torch")  # on other cards, without timing
 # Estimates err, and a loss to torch is worse than a missed gain, so ours must promise this share of
 # its time. Where torch's depthwise kernels are misjudged, they are mostly slower than estimated.
 _USUAL_CAUTION, _CAUTION = 0.9, {"depthwise": 1.0, "torch": 1.0}
-_PLAUSIBLE = 1.7  # times the least estimate, up to which a candidate is worth timing
+# Times the least estimate, up to which a candidate is worth timing. Ours must first be compiled. In
+# the recorded sweeps, choices are then within 1.4% of the best on average.
+_USUALLY_PLAUSIBLE, _PLAUSIBLE = 1.3, {"torch": 1.7}
 # Microseconds that the host spends on a layer that we differentiate, and not on one of torch's.
 _TRAINING_OVERHEAD = 40.0
 # In eager training, the host needs this long for a layer with its norm and activation, as in
@@ -82,8 +85,10 @@ def _worth_timing(machine: Machine, estimates: dict[str, float]) -> tuple[str, .
     if not (isinstance(machine, Gpu) and torch.backends.cudnn.benchmark):
         return ()
     scores = _scores(estimates)
-    limit, always = _PLAUSIBLE * min(scores.values()), ["torch"] * _is_unmeasured(machine)
-    names = tuple(name for name, score in scores.items() if score <= limit or name in always)
+    least, limits = min(scores.values()), _PLAUSIBLE
+    if _is_unmeasured(machine):
+        limits = dict.fromkeys(scores, _PLAUSIBLE["torch"]) | {"torch": math.inf}
+    names = tuple(n for n in scores if scores[n] <= least * limits.get(n, _USUALLY_PLAUSIBLE))
     return names if len(names) > 1 else ()
 
 
