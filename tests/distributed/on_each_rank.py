@@ -252,18 +252,18 @@ def train(model, input, rate=0.5):
         optimizer.step()
 
 
-class Chain(nn.Sequential):
-    """Within DDP or FSDP, Dynamo would compile no `forward` of torch's own."""
+class WithNorms(nn.Module):
+    """Dynamo would skip a `forward` of torch's own within DDP, and one that breaks in a loop."""
+
+    def __init__(self, last):
+        super().__init__()
+        convs = [nn.Conv2d(4, 4, 3, padding=1) for _ in range(3)]
+        self.first = nn.Sequential(convs[0], nn.GroupNorm(2, 4), nn.SiLU(), convs[1])
+        self.second = nn.Sequential(last, nn.SiLU(), convs[2])
+        self.to(device())
 
     def forward(self, x):
-        for layer in self:
-            x = layer(x)
-        return x
-
-
-def with_norms(*norms):
-    layers = [(norm, nn.SiLU(), nn.Conv2d(4, 4, 3, padding=1)) for norm in norms]
-    return Chain(nn.Conv2d(4, 4, 3, padding=1), *itertools.chain(*layers)).to(device())
+        return self.second(self.first(x))
 
 
 def check_compiled_training(way):
@@ -272,7 +272,7 @@ def check_compiled_training(way):
     torch.compiler.reset()
     is_synchronized = way == "SyncBatchNorm"
     last = nn.BatchNorm2d(4) if is_synchronized else nn.InstanceNorm2d(4, affine=True)
-    alone, images = with_norms(nn.GroupNorm(2, 4), last), torch.randn(6, 4, 10, 12).to(device())
+    alone, images = WithNorms(last), torch.randn(6, 4, 10, 12).to(device())
     model = ours = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(alone))
     if way == "FSDP":
         fully_shard(model, mesh=mesh_of())
@@ -303,7 +303,7 @@ def check_sharded_norms():
 def check_compiled_sharded_input():
     torch.manual_seed(0)
     torch.compiler.reset()
-    alone, x = with_norms(nn.GroupNorm(2, 4)), torch.randn(6, 4, 12, 6)
+    alone, x = WithNorms(nn.Identity()), torch.randn(6, 4, 12, 6)
     model = distribute_module(faltung.convert(copy.deepcopy(alone)), mesh_of())
     with torch.no_grad():
         for axis in (0, 2):
