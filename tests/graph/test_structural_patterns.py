@@ -7,17 +7,19 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
-from rewriting import fused_layers, operations, rewriting, rewritten
+from rewriting import check, fused_layers, operations, rewriting, rewritten
 from torch import nn
 
 from faltung.conv import fused
 from faltung.graph.patterns import (
+    interpolation,
     layout,
     layout_edges,
     padding,
     patches,
     upsampling,
 )
+from faltung.runtime.layout import in_format
 
 CONV = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 TRANSPOSED = {1: nn.ConvTranspose1d, 2: nn.ConvTranspose2d, 3: nn.ConvTranspose3d}
@@ -109,6 +111,24 @@ def test_upsampling_becomes_a_transposed_layer(always_pays, shape, factors, mode
 def test_other_upsampling_stays(always_pays, resize, options):
     model = nn.Sequential(nn.Upsample(**resize), nn.Conv2d(2, 2, 3, **options))
     assert upsamples(checked(model, [padding, upsampling], (1, 2, 4, 4)))
+
+
+@pytest.mark.parametrize(
+    ("size", "resize", "is_gathered"),
+    [
+        ((3, 1, 4), {"scale_factor": 2, "mode": "trilinear"}, True),
+        ((5, 4), {"size": (20, 7), "mode": "bilinear", "align_corners": False}, True),
+        ((6, 5), {"scale_factor": (1.1, 2.7), "mode": "bilinear"}, True),
+        ((7,), {"scale_factor": 3, "mode": "linear", "align_corners": True}, True),
+        ((7,), {"scale_factor": 0.5, "mode": "linear"}, False),
+        ((1,), {"scale_factor": 2, "mode": "linear", "align_corners": True}, False),
+    ],
+)
+def test_linear_upsampling_gathers_its_gradient(size, resize, is_gathered):
+    model = nn.Sequential(CONV[len(size)](2, 2, 1), nn.Upsample(**resize))
+    x = in_format(torch.randn(2, 2, *size), channels_last=len(size) > 1)
+    graph = check(model, x, patterns=[interpolation])
+    assert any(node.target is interpolation.gathering for node in graph.nodes) == is_gathered
 
 
 def test_upsampling_between_casts(always_pays):

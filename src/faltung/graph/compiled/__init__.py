@@ -13,7 +13,7 @@ from faltung.runtime import ahead, cache, disk_cache, torch_compat
 
 # What our operators turn into depends on these, and Inductor's caches see only their names.
 _SOURCES: tuple[str, ...] = ("conv/**/*.py", "conv/rates.json", "norm/**/*.py", "fusion/*.py")
-_SOURCES += ("graph/patterns/norm_calls.py", "graph/compiled/batched_casts.py", "casts/*.py")
+_SOURCES += ("graph/patterns/*.py", "graph/compiled/batched_casts.py", "casts/*.py")
 _LAST_PASS = "post_grad_custom_post_pass"
 
 

@@ -19,6 +19,7 @@ from faltung.graph.patterns import (
     epilogues,
     excitation,
     identities,
+    interpolation,
     layout,
     layout_edges,
     norms,
@@ -53,6 +54,7 @@ PATTERNS: tuple[Pattern, ...] = (
     activations,
     convolutions,
     layout_edges,
+    interpolation,
 )
 
 

@@ -12,6 +12,7 @@ from faltung.graph import nodes
 from faltung.graph.patterns import recording
 from faltung.runtime import torch_compat
 
+_LIBRARY = torch.library.Library("faltung", "FRAGMENT")
 _CASTS = ("to", "type_as", torch_compat.TO_COPY)
 
 
@@ -26,6 +27,22 @@ def emit(before: Node, function: Callable[..., Any], *args: Any) -> Any:
     with torch_compat.without_autocast():
         steps, result = recording.record(before.graph, function, *args)
     return recording.insert(before, steps, result, given)
+
+
+def graph_operator(schema: str) -> Callable[[Callable[..., Any]], Any]:
+    """Makes an operator of a function. Inductor caches no graph that calls other functions."""
+
+    def define(function: Callable[..., Any]) -> Any:
+        def run(*arguments: Any) -> Any:
+            with torch_compat.without_autocast():
+                return function(*arguments)
+
+        name = f"graph_{function.__name__}"
+        _LIBRARY.define(name + schema, tags=torch.Tag.pt2_compliant_tag)
+        _LIBRARY.impl(name, run, "CompositeImplicitAutograd")
+        return getattr(torch.ops.faltung, name).default
+
+    return define
 
 
 def replace(old: Node, new: Node) -> None:

@@ -1,13 +1,10 @@
 """A batch, instance or group norm in a graph, and operators for the stages that replace it.
 
-A graph needs operators, since Inductor caches none that calls other functions. These are defined
-by the norm family's own, and like torch's they do not declare that they update running statistics.
+Like torch's norms, these operators do not declare that they update running statistics.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.fx import Node
 
@@ -16,9 +13,7 @@ from faltung.conv import fused
 from faltung.graph import nodes
 from faltung.graph.patterns import editing
 from faltung.norm import Kind, Norm
-from faltung.runtime import torch_compat
 
-_LIBRARY = torch.library.Library("faltung", "FRAGMENT")
 _KINDS = {"batch_norm": Kind.BATCH, "instance_norm": Kind.INSTANCE, "group_norm": Kind.GROUP}
 _VECTORS = ("weight", "bias", "running_mean", "running_var")
 
@@ -53,34 +48,20 @@ class NormCall(NamedTuple):
         )
 
 
-def _operator(schema: str) -> Callable[[Callable[..., Any]], Any]:
-    def define(function: Callable[..., Any]) -> Any:
-        def run(*arguments: Any) -> Any:
-            with torch_compat.without_autocast():
-                return function(*arguments)
-
-        name = f"graph_{function.__name__}"
-        _LIBRARY.define(name + schema, tags=torch.Tag.pt2_compliant_tag)
-        _LIBRARY.impl(name, run, "CompositeImplicitAutograd")
-        return getattr(torch.ops.faltung, name).default
-
-    return define
-
-
 _OPTIONAL = ", ".join(f"Tensor? {name}" for name in _VECTORS)
 
 
-@_operator(f"(Tensor input, {_OPTIONAL}, Tensor? residual, str norm) -> Tensor")
+@editing.graph_operator(f"(Tensor input, {_OPTIONAL}, Tensor? residual, str norm) -> Tensor")
 def whole_norm(*arguments: Any) -> Tensor:
     return norm.fused(Norm.parse(arguments[-1]), *arguments[:-1])
 
 
-@_operator("(Tensor input) -> (Tensor, Tensor)")
+@editing.graph_operator("(Tensor input) -> (Tensor, Tensor)")
 def moments(input: Tensor) -> tuple[Tensor, Tensor]:
     return norm.moments(input)
 
 
-@_operator(
+@editing.graph_operator(
     f"(Tensor mean, Tensor squares, SymInt positions, {_OPTIONAL}, str norm) "
     "-> (Tensor, Tensor, Tensor)"
 )
@@ -88,7 +69,7 @@ def coefficients(*arguments: Any) -> tuple[Tensor, ...]:
     return tuple(norm.coefficients(Norm.parse(arguments[-1]), *arguments[:-1]))
 
 
-@_operator(
+@editing.graph_operator(
     "(Tensor input, Tensor mean, Tensor scale, Tensor shift, Tensor? residual, str norm) -> Tensor"
 )
 def normalize(*arguments: Any) -> Tensor:
@@ -96,6 +77,8 @@ def normalize(*arguments: Any) -> Tensor:
     return norm.normalize(*arguments[:-1], given.activation, given.dtype)  # type: ignore[call-arg]
 
 
-@_operator("(Tensor input, Tensor mean, Tensor scale, Tensor shift, str norm) -> Tensor")
+@editing.graph_operator(
+    "(Tensor input, Tensor mean, Tensor scale, Tensor shift, str norm) -> Tensor"
+)
 def pooled(input: Tensor, mean: Tensor, scale: Tensor, shift: Tensor, text: str) -> Tensor:
     return fused.pooled(input, mean, scale, shift, Norm.parse(text).activation)
