@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import faltung
 from faltung.conv.reference import error
 from faltung.nn import norm
+from faltung.norm import select
 
 LAYERS = {
     "batch 1D": (lambda: nn.BatchNorm1d(8), (4, 8)),
@@ -28,7 +29,8 @@ LAYERS = {
 
 @pytest.fixture
 def at_any_size(monkeypatch):
-    monkeypatch.setattr(norm, "pays", lambda *_: True)
+    for module in (norm, select):
+        monkeypatch.setattr(module, "pays", lambda *_, **__: True)
 
 
 class Tagged(torch.Tensor):
@@ -129,13 +131,36 @@ def test_large_layers_run_on_our_kernels(channels_last, norm_passes):
 @pytest.mark.parametrize("kind", [torch.Tensor, Tagged])
 def test_feature_maps_stay_channels_last(device, kind, dtype, at_any_size, norm_passes):
     theirs = UNet().to(device, dtype)
-    x = torch.randn(1, 1, 8, 10, device=device, dtype=dtype).as_subclass(kind)
+    x = torch.randn(2, 1, 8, 10, device=device, dtype=dtype).as_subclass(kind)
     ours, seen = faltung.convert(copy.deepcopy(theirs), channels_last=True), []
     for layer in ours.modules():
         layer.register_forward_hook(lambda _, __, y: seen.append((type(y), y.stride(1))))
     assert_alike(step(ours, x), step(theirs, x))
     assert set(seen) == {(kind, 1)}
     assert norm_passes == (["forward"] * 4 + ["backward"] * 4) * (dtype == torch.float32)
+
+
+class AdaIn(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Conv2d(3, 8, 3), nn.ConvTranspose2d(8, 8, 3, padding=1)
+
+    def forward(self, x):
+        x = self.first(x)
+        return self.last(x + F.instance_norm(x)) + F.instance_norm(x.sin())
+
+
+@pytest.mark.parametrize("samples", [1, 2])
+def test_channels_last_leaves_the_gradient_of_torchs_instance_norm_right(device, samples):
+    theirs, x = AdaIn().to(device), torch.randn(samples, 3, 8, 10, device=device)
+    assert_alike(step(faltung.convert(copy.deepcopy(theirs), True), x), step(theirs, x), 1e-3)
+
+
+def test_a_small_group_norm_keeps_its_digits_channels_last(device):
+    theirs, x = nn.GroupNorm(2, 8).to(device), torch.randn(2, 8, 40, 40, device=device) + 200
+    y = faltung.convert(copy.deepcopy(theirs), True)(lay_out(x, "last"))
+    assert y.is_contiguous(memory_format=torch.channels_last)
+    assert error(y, theirs.double()(x.double()).detach()) < 1e-4
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -29,8 +29,14 @@ def turned(feature_map: Any, dims: int) -> Any:
         return feature_map
     if not isinstance(feature_map, Tensor) or is_distributed(feature_map):
         return feature_map
-    is_batch = feature_map.dim() == dims + 2 and feature_map.layout == torch.strided
-    return feature_map.to(memory_format=_FORMATS[dims]) if is_batch else feature_map
+    if feature_map.dim() != dims + 2 or feature_map.layout != torch.strided:
+        return feature_map
+    # On a CPU, torch's instance norm of one sample is wrong if its gradient is channels last, and
+    # the model may call `F.instance_norm` where `convert` does not reach it. This round trip
+    # makes both the feature map and its gradient contiguous.
+    if feature_map.is_cpu and feature_map.shape[0] == 1 and torch.is_grad_enabled():
+        return feature_map.flatten().view(feature_map.shape)
+    return feature_map.to(memory_format=_FORMATS[dims])
 
 
 def watch(model: nn.Module) -> None:

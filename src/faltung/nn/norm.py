@@ -27,7 +27,7 @@ def rerouting(module: Any, kind: str, input: Any) -> NormRerouting | None:
     if is_compiling() or not (type(input) is Tensor or is_python_subclass(type(input))):
         return None
     keeps_format = module._channels_last and kind != Kind.BATCH  # Torch's batch norm keeps it.
-    if not pays(kind, input, module.training, keeps_format):
+    if not (keeps_format or pays(kind, input, module.training, keeps_format)):
         return None
     # A cumulative average has a new momentum in each step, which would need a new plan.
     return None if kind == Kind.BATCH and module.momentum is None else NormRerouting(keeps_format)

@@ -28,11 +28,17 @@ def call(fields: tuple[Any, ...], keeps_format: bool, *tensors: Any) -> Tensor |
     The arguments are those of `dispatch.call`, without an activation and a residual.
     """
     try:
-        return (
-            dispatch.call(fields, None, *tensors, None) if keeps_format else _call(fields, tensors)
-        )
+        return _in_its_format(fields, *tensors, None) if keeps_format else _call(fields, tensors)
     except ArgumentError:  # Torch has errors of its own, and takes a few calls more.
         return None
+
+
+def _in_its_format(fields: tuple[Any, ...], *tensors: Any) -> Tensor:
+    """Even a small one must not reach torch channels last, where its group norm loses digits."""
+    kind, _, uses_input_stats, *_ = fields
+    if select.pays(kind, tensors[0], uses_input_stats, keeps_format=True):
+        return dispatch.call(fields, None, *tensors)
+    return vendor.run(dispatch.checked(fields, None, *tensors), *tensors)
 
 
 def _call(fields: tuple[Any, ...], tensors: tuple[Any, ...]) -> Tensor | None:
