@@ -76,6 +76,13 @@ def keeps_a_view_of_what_it_overwrites(m, x):
     return m.last(y.relu_()) + row
 
 
+def overwrites_a_bias(m, x):
+    bias = 2 * m.first.bias
+    y = F.conv2d(x, m.first.weight, bias)
+    bias[0] = 0
+    return m.last(m.norm(y).relu()) + bias[:, None, None]
+
+
 def sees_strides(m, x):
     y = m.norm(m.first(x))
     return m.last(y) + y.as_strided((5,), (7,), 3)
@@ -105,6 +112,7 @@ def checkpoints(m, x):
         writes_through_a_view,
         pytest.param(writes_to_a_copy, marks=slow),
         keeps_a_view_of_what_it_overwrites,
+        pytest.param(overwrites_a_bias, marks=slow),
         pytest.param(sees_strides, marks=slow),
         pytest.param(returns_part_of_a_map, marks=slow),
         pytest.param(stops_gradients, marks=slow),

@@ -42,7 +42,7 @@ def standing(graph: Graph) -> Iterator[None]:
             fences.append(first := _fence(first, first.next, list(first.users)))
         exposed += [first, *views]
     hidden.update(exposed)
-    for node in filter(_is_map, exposed):
+    for node in exposed:
         readers = [user for user in node.users if editing.is_known(user) and user not in hidden]
         fences += [_fence(node, r, [r]) for r in readers if _may_read_otherwise(r, node, barriers)]
     targets = {node: node.target for node in hidden if editing.is_known(node)}
@@ -58,10 +58,6 @@ def standing(graph: Graph) -> Iterator[None]:
 
 def _is_tensor(node: Node) -> bool:
     return operators.is_plain_tensor(nodes.traced(node))
-
-
-def _is_map(node: Node) -> bool:
-    return nodes.traced(node).dim() > 2
 
 
 def _is_opaque(node: Node) -> bool:
@@ -106,9 +102,11 @@ def _is_barrier(node: Node, sharing: dict[Memory, list[Node]]) -> bool:
 def _may_read_otherwise(reader: Node, node: Node, barriers: set[Node]) -> bool:
     """Whether patterns might make it read the node before a write, or after one.
 
-    They copy a map to channels last where it is computed. And a fused layer may keep its input for
+    They copy a map to channels last where it is computed. And a fused layer may keep its inputs for
     backward, where the model kept something else.
     """
+    if node in overwrites.updated_statistics(reader):
+        return False  # It would update a copy.
     return editing.needs_gradient(reader) or any(node < each < reader for each in barriers)
 
 

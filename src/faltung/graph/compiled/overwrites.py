@@ -31,13 +31,17 @@ def holders(graph: Graph) -> dict[Memory, list[Node]]:
 
 def written(node: Node) -> list[Node]:
     """The arguments that an operator overwrites."""
-    if nodes.takes_statistics(node):
-        running = filter(None, map(nodes.arguments(node).get, ("running_mean", "running_var")))
+    if running := updated_statistics(node):
         return [each for each in running if not _only_norms_see(each)]
     declared = nodes.schema(node).arguments if nodes.overwrites(node) else []
     names = [each.name for each in declared if each.alias_info and each.alias_info.is_write]
     given = torch_compat.tree_leaves([nodes.arguments(node)[name] for name in names])
     return [each for each in given if isinstance(each, Node)]
+
+
+def updated_statistics(node: Node) -> list[Node]:
+    given = nodes.arguments(node) if nodes.takes_statistics(node) else {}
+    return [*filter(None, map(given.get, ("running_mean", "running_var")))]
 
 
 def _only_norms_see(statistic: Node) -> bool:
