@@ -60,6 +60,20 @@ def test_layers_take_whole_stages(device):
     ]
 
 
+def test_a_layer_takes_a_norm_with_running_statistics(device):
+    model = nn.Sequential(nn.ZeroPad2d(1), conv(), nn.ReLU(), nn.BatchNorm2d(4), nn.SiLU(), conv())
+    with fusing_everything():
+        assert "norm, silu, conv 3x3" in steps(checked_freeze(model, (2, 4, 8, 8), device=device))
+
+
+def test_a_feature_map_may_be_viewed_as_a_vector(device):
+    def forward(m, x):
+        return m.layer(m.norm(x)).relu().view(len(x), -1)
+
+    model = Network(forward, norm=nn.GroupNorm(2, 4), layer=conv())
+    checked_freeze(model, (2, 4, 8, 8), device=device)
+
+
 def test_layers_whose_weights_change_stay_as_they_are():
     def forward(m, x):
         return F.conv2d(F.pad(x, (1, 1, 1, 1)), x[:, :, :3, :3])

@@ -219,10 +219,11 @@ def _store_constants(module: fx.GraphModule, own: set[fx.Node]) -> None:
             node not in own and nodes.is_constant(node) and isinstance(nodes.traced(node), Tensor)
         )
         if is_new and not nodes.is_constant(list(node.users)):
-            module.register_buffer(name := f"constant_{node.name}", nodes.evaluate(node))
+            module.register_buffer(name := f"constant_{node.name}", value := nodes.evaluate(node))
             with module.graph.inserting_before(node):
                 stored = module.graph.get_attr(name)
             stored.meta = node.meta
+            nodes.mark_weight(stored, value)  # A later constant may be computed from it.
             node.replace_all_uses_with(stored)
     module.graph.eliminate_dead_code(nodes.must_stay)
 

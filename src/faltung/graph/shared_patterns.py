@@ -44,6 +44,7 @@ def apply(graph: Graph, chosen: Sequence[patterns.Pattern]) -> None:
     with torch_compat.without_dispatch_modes(), torch.no_grad(), _with_fake_values(graph):
         overwrites.remove(graph)
         if any(map(is_fused, graph.nodes)):
+            layouts.reshape_for_views(graph)
             editing.refresh(graph)  # From those on, feature maps are channels last.
         if not any(map(nodes.overwrites, graph.nodes)):
             with _hiding_other_convolutions(graph):
