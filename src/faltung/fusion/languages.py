@@ -8,7 +8,16 @@ from typing import Any
 from faltung.runtime.cpu.simd import Mask, Vector
 
 _EXP_SERIES = [1 / math.factorial(power) for power in range(8)]
-_WIDEST_EXPONENT = 87.0  # whose exponential, and the reciprocal of that, are normal floats
+_EXP_FIT = (
+    1.0,
+    0.99999971,
+    0.4999915,
+    0.16667636,
+    0.041897929,
+    0.0082903145,
+)  # minimax: within 1e-7 to ±ln(2)/2
+_UNDERFLOW, _OVERFLOW = -88.0, 89.0  # for which 2^n has the bits of 0 and of infinity
+_SHIFTER = 1.5 * 2**23 + 127  # A sum with it is rounded, and has a biased exponent in its low bits.
 # Abramowitz and Stegun, 7.1.26: erf within 1.5e-7.
 _ERF_SCALE = 0.3275911
 _ERF_SERIES = (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
@@ -35,11 +44,11 @@ class _Vectors(_Language):
         return condition.choose(Vector.lift(if_true), Vector.lift(if_false))
 
     def exp(self, x: Vector) -> Vector:
-        """e^x is 2^n e^r, for a whole n and an r so small that a short series will do."""
-        lowest, highest = Vector.full(-_WIDEST_EXPONENT), Vector.full(_WIDEST_EXPONENT)
-        whole = (x.clamp(lowest, highest) * (1 / math.log(2))).round()
-        power = _polynomial(_EXP_SERIES, x.plus(-math.log(2), whole)) * whole.power_of_two()
-        return self.where(x < lowest, 0.0, self.where(x > highest, math.inf, power))
+        """e^x is 2^n e^r, for a whole n and an r so small that a short polynomial will do."""
+        x = Vector.full(_OVERFLOW).minimum(Vector.full(_UNDERFLOW).maximum(x))  # NaN stays.
+        shifted = Vector.full(_SHIFTER).plus(1 / math.log(2), x)
+        rest = x.plus(-math.log(2), shifted - _SHIFTER)
+        return _polynomial(_EXP_FIT, rest) * shifted.low_bits_as_exponent()
 
     def erf(self, x: Vector) -> Vector:
         tail = _polynomial(_ERF_SERIES, 1.0 / (1.0 + _ERF_SCALE * abs(x))) * self.exp(-x * x)

@@ -151,8 +151,8 @@ def operands(stage: Prologue | Slope | Epilogue, prefix: str = "") -> dict[str, 
     return found
 
 
-def filled(stage: Any, tensors: Iterator[Tensor]) -> Any:
-    """With tensors in the place of its operands, in their order."""
+def filled(stage: Any, tensors: Iterator[Any]) -> Any:
+    """With tensors, or buffers, in the place of its operands, in their order."""
 
     def fill(field: Any) -> Any:
         if isinstance(field, Prologue | Slope):

@@ -71,6 +71,11 @@ class Operand(NamedTuple):
         strides = memory.strides_in_order(self.shape, order)
         return Operand(self.shape, strides, self.dtype, self.device)
 
+    def without_gaps(self) -> "Operand":
+        """A fresh tensor of this kind, whose axes lie in the same order."""
+        strides = memory.dense_strides(self.shape, self.strides)
+        return Operand(self.shape, strides, self.dtype, self.device)
+
     def pack(self, *steps: int) -> int:
         """The most elements that one aligned access can move, if accesses start `steps` apart."""
         return math.gcd(math.gcd(WIDEST_ACCESS, self.misalignment) // self.dtype.itemsize, *steps)

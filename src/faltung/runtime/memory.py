@@ -1,5 +1,6 @@
 """Fresh tensors, and where tensors lie."""
 
+import contextlib
 import ctypes
 import functools
 import math
@@ -35,6 +36,25 @@ def allocator(
     if math.prod(shape) * dtype.itemsize >= _LARGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
         return lambda: _in_huge_pages(allocate())
     return allocate
+
+
+class Arenas:
+    """Scratch on the CPU that outlives a call, so that the next one faults no page in.
+
+    There is one for each thread that has called at the same time, as large as any call has needed.
+    """
+
+    def __init__(self) -> None:
+        self._idle: list[Tensor] = []
+
+    def take(self, size: int) -> Tensor:
+        with contextlib.suppress(IndexError):
+            if (arena := self._idle.pop()).nbytes >= size:
+                return arena
+        return allocator((size,), (1,), torch.uint8, torch.device("cpu"))()
+
+    def give_back(self, arena: Tensor) -> None:
+        self._idle.append(arena)
 
 
 def empty_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:

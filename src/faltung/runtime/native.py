@@ -105,23 +105,23 @@ class _Programs:
         return [*_call(driver.address("cuLaunchKernel"), *arguments), *pointers, *words]
 
     def for_cpu(self, launches: Sequence[Launch], count: int, device: torch.device) -> int:
-        """The outer frame ends with the words of the inner run, and each launch's counters."""
+        """The outer frame ends with the words of the inner run, and each thread's counters."""
         most = max(launch.threads for launch in launches)
-        parallel, barrier = threads.team() if most > 1 else (None, None)
+        parallel, barrier, *queries = threads.team() if most > 1 else _alone()
         shared = [_Slot(index) for index in range(_STREAM, _FIRST_ADDRESS + count)]
-        regions = []
+        counters, regions = _Slot(_RUN, (1 + len(shared)) * WORD_BYTES), []
         for region in [[each] for each in launches] if parallel and not barrier else [launches]:
             calls: list[list[_Slot]] = []
             for number, launch in enumerate(region):
-                counters = _Slot(_RUN, (1 + len(shared) + number * tracing.COUNTERS) * WORD_BYTES)
                 kernel, _ = launch.kernel.load(device)
                 calls += [_call(barrier)] if barrier and calls else []
-                calls.append(_call(kernel, _in_frame(_HEAD), counters, launch.threads))
+                team = (counters, number % 2, launch.threads, *queries)
+                calls.append(_call(kernel, _in_frame(_HEAD), *team))
                 calls[-1] += map(self._slot, launch.arguments.values())
             inner = (_executor(), _in_frame(_HEAD))
             regions.append(_call(parallel, *inner, most, 0) if parallel else _call(*inner))
             regions[-1] += [_Slot(_NOTHING, self._program(calls)), *shared]
-            regions[-1] += [_Slot(_NOTHING)] * (len(region) * tracing.COUNTERS)
+            regions[-1] += [_Slot(_NOTHING)] * (most * tracing.COUNTER_WORDS)
         return self._program(regions)
 
     def _program(self, calls: Sequence[Sequence[_Slot]]) -> int:
@@ -136,7 +136,9 @@ class _Programs:
             return _Slot(_FIRST_ADDRESS + index, offset)
         if isinstance(argument, bytes):
             return _Slot(_NOTHING, self._keep(array.array("B", argument)))
-        return _Slot(_NOTHING, argument or 0)
+        if argument is None or isinstance(argument, int):
+            return _Slot(_NOTHING, argument or 0)
+        return _Slot(_NOTHING, argument.load(torch.device("cpu"))[0])
 
     def _keep(self, memory: "array.array[int]") -> int:
         self._memory.append(memory)
@@ -155,3 +157,14 @@ def _in_frame(index: int) -> _Slot:
 @functools.cache
 def _executor() -> int:
     return compiler.load("execute", None, lambda: tracing.record(execute, 1))
+
+
+@functools.cache
+def _alone() -> threads.Team:
+    """For one thread, which starts no region, and may be in somebody else's."""
+
+    def constant(number: int) -> int:
+        function = functools.partial(tracing.record, lambda: Int(tracing.word(number)), 0)
+        return compiler.load("constant", number, function)
+
+    return threads.Team(0, None, constant(0), constant(1))

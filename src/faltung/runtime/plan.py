@@ -6,7 +6,7 @@ and needs no device.
 """
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -39,6 +39,11 @@ class Buffer:
     def flat(cls, name: str, size: int, dtype: torch.dtype, device: torch.device) -> "Buffer":
         return cls.new(name, Operand((size,), (1,), dtype, device))
 
+    @property
+    def memory(self) -> str | Scratch:
+        """Which all of its views share."""
+        return self.scratch or self.name
+
     def view(self, layout: Operand, elements: int = 0) -> "Buffer":
         """The same memory in another layout, which starts so many `elements` further on."""
         offset = self.offset + elements * self.layout.dtype.itemsize
@@ -54,10 +59,6 @@ class Buffer:
         return f"<{self.name}{f' + {self.offset}' if self.offset else ''}>"
 
 
-Argument = int | Buffer | bytes | None
-"""A kernel's argument. Buffers and bytes travel as their addresses, and None as a null pointer."""
-
-
 class Kernel(Protocol):
     """Code that is specialised, but need not be compiled yet."""
 
@@ -66,6 +67,10 @@ class Kernel(Protocol):
 
     def load(self, device: torch.device) -> tuple[int, int]:
         """Its address or handle, and the bytes of dynamic shared memory that it needs."""
+
+
+Argument = int | Buffer | bytes | Kernel | None
+"""A kernel's argument. All but numbers travel as their addresses, and None as a null pointer."""
 
 
 class Launch(NamedTuple):
@@ -109,11 +114,14 @@ Step = Launch | Call | Derive
 class Plan(list[Step]):
     def bind(self, **buffers: Buffer) -> "Plan":
         """The same steps, with other buffers in the place of the named arguments and results."""
+        return self.moved(dict[str | Scratch, Buffer](**buffers))
+
+    def moved(self, buffers: Mapping[str | Scratch, Buffer]) -> "Plan":
+        """The same steps, with each `memory` that is a key starting at that buffer instead."""
 
         def bound(value: Any) -> Any:
-            if not isinstance(value, Buffer) or value.scratch or value.name not in buffers:
+            if not (isinstance(value, Buffer) and (new := buffers.get(value.memory))):
                 return value
-            new = buffers[value.name]
             return Buffer(new.name, value.layout, new.offset + value.offset, new.scratch)
 
         def bound_step(step: Step) -> Step:
@@ -121,7 +129,7 @@ class Plan(list[Step]):
                 return step._replace(arguments={k: bound(v) for k, v in step.arguments.items()})
             if isinstance(step, Call):
                 return Call(step.function, *(tuple(map(bound, each)) for each in step[1:]))
-            return step._replace(plan=step.plan.bind(**buffers))
+            return step._replace(plan=step.plan.moved(buffers))
 
         return Plan(map(bound_step, self))
 

@@ -17,7 +17,7 @@ import torch
 from faltung.runtime import disk_cache
 from faltung.runtime.cpu import tracing
 from faltung.runtime.plan import Launch, by_name
-from faltung.runtime.sizes import round_up
+from faltung.runtime.sizes import ceil_div, round_up
 
 CACHE_LINE_BYTES = 64
 CACHE_LINE_FLOATS = CACHE_LINE_BYTES // torch.float32.itemsize
@@ -69,6 +69,11 @@ def vector_popcount() -> str:
 def scratch_per_thread(items: int, itemsize: int = torch.float32.itemsize) -> int:
     """Whole pages, so that prefetching does not take a neighbour's scratch."""
     return round_up(items, _PAGE_BYTES // itemsize)
+
+
+def odd_lines(floats: int) -> int:
+    """A pitch of an odd number of cache lines spreads rows over the cache's sets."""
+    return (ceil_div(floats, CACHE_LINE_FLOATS) | 1) * CACHE_LINE_FLOATS
 
 
 class Program(NamedTuple):

@@ -2,14 +2,14 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Generic
 
 import torch
 from llvmlite import ir
 
 from faltung.runtime.cpu import conversion, tracing
-from faltung.runtime.cpu.tracing import Bool, Integer, Traced, Value, current, operation, word
+from faltung.runtime.cpu.tracing import Bool, Int, Integer, Traced, Value, current, operation, word
 
 _INT32 = ir.IntType(32)
 
@@ -32,6 +32,15 @@ class Vector(Value):
     @classmethod
     def lift(cls, value: "Vector | float") -> "Vector":
         return value if isinstance(value, Vector) else cls.full(value)
+
+    @staticmethod
+    def cover(length: Integer) -> Iterator[tuple[Int, Integer]]:
+        """A loop over whole vectors, and then over any rest: each one's start and count."""
+        lanes = current().lanes
+        end = Int(word(length)) // lanes * lanes
+        yield from ((start, lanes) for start in tracing.loop(0, end, lanes))
+        with tracing.when(end < length):
+            yield end, length - end
 
     __add__, __radd__ = operation("add"), operation("add", swapped=True)
     __sub__, __rsub__ = operation("sub"), operation("sub", swapped=True)
@@ -78,11 +87,11 @@ class Vector(Value):
         """And otherwise zeros."""
         return Mask(condition.llvm).choose(self, Vector.zeros())
 
-    def power_of_two(self) -> "Vector":
-        """Of float32 values that are whole, from -126 to 127."""
+    def low_bits_as_exponent(self) -> "Vector":
+        """Of float32 values: the powers of 2 whose exponent fields are their last eight bits."""
         builder, lanes = current().builder, current().lanes
-        biased = builder.fptosi((self + Vector.full(127)).llvm, ir.VectorType(_INT32, lanes))
-        return Vector(builder.bitcast(builder.shl(biased, _integers([23] * lanes)), _vector_type()))
+        bits = builder.bitcast(self.llvm, ir.VectorType(_INT32, lanes))
+        return Vector(builder.bitcast(builder.shl(bits, _integers([23] * lanes)), _vector_type()))
 
     def round(self) -> "Vector":
         """Half to even."""
@@ -185,6 +194,10 @@ class Pointer(Value):
     def of_thread(cls, address: Integer, elements: Integer) -> "Pointer":
         """This thread's own scratch, of which each has so many `elements`."""
         return cls.at(address) + tracing.thread_number() * elements
+
+    @property
+    def address(self) -> Int:
+        return Int(current().builder.ptrtoint(self.llvm, tracing.WORD))
 
     def __add__(self, elements: Integer) -> "Pointer":
         return Pointer(current().builder.gep(self.llvm, [word(elements)]), self.dtype)

@@ -5,9 +5,10 @@ import contextvars
 import ctypes
 import functools
 import os
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,6 +19,8 @@ _callers = contextvars.ContextVar("callers", default=1)
 callers = _callers.get
 _Body = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _Parallel = ctypes.CFUNCTYPE(None, _Body, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+_Query = ctypes.CFUNCTYPE(ctypes.c_int)
+_member = threading.local()
 
 
 def available() -> int:
@@ -33,25 +36,43 @@ def shared_by(callers: int) -> Iterator[None]:
         _callers.reset(token)
 
 
+class Team(NamedTuple):
+    """The addresses of C functions, as OpenMP has them."""
+
+    parallel: int
+    barrier: int | None
+    thread_number: int
+    size: int
+
+
 @functools.cache
-def team() -> tuple[int | None, int | None]:
-    """The addresses of `GOMP_parallel` and `GOMP_barrier`. Without OpenMP, there is no barrier.
+def team() -> Team:
+    """Without OpenMP, there is no barrier.
 
     Kernels run on torch's own threads. A second pool would fight them, since they spin between
     operations.
     """
-    parallel, barrier = openmp("GOMP_parallel"), openmp("GOMP_barrier")
-    found: Any = (parallel, barrier) if parallel and barrier else (_ON_NEW_THREADS, None)
-    parallel, barrier = (ctypes.cast(function, ctypes.c_void_p).value for function in found)
-    return parallel, barrier
+    names = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
+    found: Any = [*map(openmp, names)]
+    found = found if all(found) else _WITHOUT_OPENMP
+    return Team._make(ctypes.cast(function, ctypes.c_void_p).value for function in found)
 
 
 def _on_new_threads(body: Any, argument: int, threads: int, flags: int) -> None:
+    def run(number: int) -> None:
+        _member.number, _member.threads = number, threads
+        body(argument)
+
     with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(body, [argument] * threads))
+        list(pool.map(run, range(threads)))
 
 
-_ON_NEW_THREADS = _Parallel(_on_new_threads)
+_WITHOUT_OPENMP = (
+    _Parallel(_on_new_threads),
+    None,
+    _Query(lambda: _member.number),
+    _Query(lambda: _member.threads),
+)
 
 
 def openmp(name: str) -> Any:

@@ -21,7 +21,7 @@ from llvmlite import ir
 WORD = ir.IntType(64)
 _BIT = ir.IntType(1)
 WORD_BYTES = 8
-COUNTERS = 2  # words that the threads of a launch share, to take their tasks and their numbers
+COUNTER_WORDS = 8  # A cache line for each thread, with its counters for this launch and the next.
 ENTRY = "faltung_kernel"
 
 
@@ -32,8 +32,9 @@ class Trace(NamedTuple):
     real: torch.dtype  # of its vectors
     lanes: int
     register_class: str  # a vector register, as a constraint of inline assembly
-    counters: Any = None  # their address
+    counter: Any = None  # the address of the first thread's
     thread: Any = None
+    threads: Any = None
 
 
 _trace: contextvars.ContextVar[Trace] = contextvars.ContextVar("trace")
@@ -56,16 +57,24 @@ def record(function: Callable[..., "Int | None"], arity: int, *vectors: Any) -> 
 
 
 def record_kernel(kernel: Callable[[Any], None], params: type, *vectors: Any) -> str:
-    """Of `kernel(params*, counters*, threads)`. It gets a `params` whose fields are `Int`s."""
+    """It gets a `params` whose fields are `Int`s. `entry` has the arguments of the compiled code.
 
-    def entry(address: Int, counters: Int, threads: Int) -> None:
-        thread = _count(counters + WORD_BYTES)
-        _trace.set(current()._replace(counters=counters, thread=thread))
+    `number` and `team_size` are functions. OpenMP may give fewer threads than were asked for, and
+    another launch of the same region may have asked for more.
+    """
+
+    def entry(
+        address: Int, counters: Int, turn: Int, most: Int, number: Int, team_size: Int
+    ) -> None:
+        thread, threads = call_address(number), minimum(most, call_address(team_size))
+        write(counters, thread * COUNTER_WORDS + 1 - turn, 0)
+        counter = counters + turn * WORD_BYTES
+        _trace.set(current()._replace(counter=counter, thread=thread, threads=threads))
         given = _unpacked(params, (read(address, index) for index in itertools.count()))
-        with when(thread < threads):  # Another launch of the same region may have more.
+        with when(thread < threads):
             kernel(given)
 
-    return record(entry, 3, *vectors)
+    return record(entry, 6, *vectors)
 
 
 def thread_number() -> "Int":
@@ -73,11 +82,10 @@ def thread_number() -> "Int":
     return current().thread
 
 
-def _count(counter: "Int") -> "Int":
-    return Int(current().builder.atomic_rmw("add", _word_at(counter, 0), WORD(1), "monotonic"))
-
-
 def _unpacked(kind: type, words: Iterator["Int"]) -> Any:
+    """A last field that is a tuple of any length becomes an endless iterator."""
+    if getattr(kind, "__origin__", None) is tuple:
+        return words
     if not hasattr(kind, "_fields"):
         return next(words)
     return kind(*(_unpacked(field, words) for field in kind.__annotations__.values()))
@@ -97,7 +105,7 @@ def stack(words: "Integer") -> "Int":
     return Int(builder.ptrtoint(builder.alloca(WORD, word(words)), WORD))
 
 
-def call_address(function: "Int", *arguments: "Int") -> "Int":
+def call_address(function: "Int", *arguments: "Integer") -> "Int":
     """Of a C function that returns an `int`. It may take fewer arguments than it is given."""
     builder, signature = current().builder, ir.FunctionType(ir.IntType(32), [WORD] * len(arguments))
     callee = builder.inttoptr(function.llvm, signature.as_pointer())
@@ -168,6 +176,9 @@ class Int(Value):
         sign = builder.ashr(self.llvm, WORD(63))  # -1 // d is ~(0 // d), and so on downward
         return Int(builder.xor(builder.udiv(builder.xor(self.llvm, sign), word(divisor)), sign))
 
+    def __rfloordiv__(self, number: int) -> "Int":
+        return Int(word(number)) // self
+
     def __mod__(self, divisor: "Integer") -> "Int":
         return self - self // divisor * divisor
 
@@ -214,17 +225,31 @@ def either(condition: Condition) -> Any:
     return current().builder.if_else(_bit(condition))
 
 
-def loop(start: Integer, stop: Integer, step: int = 1) -> Iterator[Int]:
+def loop(start: Integer, stop: Integer, step: Integer = 1) -> Iterator[Int]:
     """`range`, at run time. The body is recorded once, and must not `break` or `continue`."""
     return _repeat(start, stop, lambda previous: previous + step)
 
 
 def tasks(count: Integer) -> Iterator[Int]:
-    """A loop over the numbers below `count` that no other thread has taken."""
-    return _repeat(_count(current().counters), count, lambda _: _count(current().counters))
+    """A loop over the numbers below `count` that no other thread has taken. A kernel has one.
+
+    Each thread begins with its own share, so that it finds in its cache what it wrote in the launch
+    before, and the weights that it read in the call before. Then it helps the others.
+    """
+    builder, thread, threads = current().builder, current().thread, current().threads
+    for step in loop(thread, thread + threads):
+        owner = select(step < threads, step, step - threads)
+        start, end = count * owner // threads, count * (owner + 1) // threads
+        counter = _word_at(current().counter, owner * COUNTER_WORDS)
+
+        def take(_: Any = None, counter: ir.Value = counter, start: Int = start) -> Int:
+            return start + Int(builder.atomic_rmw("add", counter, WORD(1), "monotonic"))
+
+        with when(start + Int(builder.load_atomic(counter, "monotonic", WORD_BYTES)) < end):
+            yield from _repeat(take(), end, take)
 
 
-def share(total: Integer, split: Int, splits: int) -> Iterator[Int]:
+def share(total: Integer, split: Int, splits: Integer) -> Iterator[Int]:
     """A loop over one of `splits` even shares of the numbers below `total`."""
     return loop(total * split // splits, total * (split + 1) // splits)
 
