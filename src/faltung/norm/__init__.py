@@ -2,6 +2,7 @@
 
 from faltung.norm import like_torch, reference
 from faltung.norm.operator import launch
+from faltung.norm.planner import plan
 from faltung.norm.problem import Kind, Norm
 from faltung.norm.select import has_kernels, pays
 from faltung.norm.stages import coefficients, fused, moments, normalize, running_coefficients
@@ -17,6 +18,7 @@ __all__ = [
     "moments",
     "normalize",
     "pays",
+    "plan",
     "reference",
     "running_coefficients",
 ]

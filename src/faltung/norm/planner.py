@@ -27,6 +27,13 @@ def build(name: str, options: tuple[Any, ...], *operands: Operand | None) -> Cal
     return executor.build(planner.plan, given, results, device)
 
 
+def plan(name: str, norm: Norm, detail: tuple[int, ...], *given: Any) -> tuple[Plan, list[Buffer]]:
+    """The same on buffers, for a larger plan. Gives the steps and their results."""
+    planner = Planner(machines.describe(given[0].layout.device), norm, detail)
+    results = getattr(planner, name)(*given)
+    return planner.plan, results
+
+
 class Planner:
     """`detail` has the number of positions for `coefficients`. For `backward` it says which of the
     gradients of the input, the weight and the bias are wanted."""

@@ -1,4 +1,7 @@
-"""Pooling for inference on a GPU. Torch's kernels take several times as long as a copy."""
+"""Pooling for inference on a GPU, where torch's kernels take several times as long as a copy.
+
+cpu.py has the pools that the plans of frozen networks hold.
+"""
 
 import math
 from collections.abc import Callable

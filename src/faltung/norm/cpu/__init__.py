@@ -1,7 +1,7 @@
-"""A norm on a CPU: our kernels pass over memory, and torch's operators do the small steps."""
+"""A norm on a CPU: the host side of kernels.py and tables.py. Backward's small step is torch's."""
 
-import functools
 import math
+import struct
 from typing import Any
 
 import torch
@@ -9,16 +9,17 @@ from torch import Tensor
 
 from faltung.fusion.activations import Activation
 from faltung.norm import formulas
-from faltung.norm.cpu import kernels
+from faltung.norm.cpu import kernels, tables
 from faltung.norm.cpu.kernels import Addresses, Form, Params
 from faltung.norm.matrix import Matrix, Partials
 from faltung.norm.problem import Norm, Table
 from faltung.runtime.cpu.compiler import CACHE_LINE_FLOATS, Program
 from faltung.runtime.machines import Cpu
-from faltung.runtime.plan import Buffer, Call, Plan, copy
+from faltung.runtime.plan import Buffer, Call, Plan
 from faltung.runtime.sizes import ceil_div, even_patch
 
 _TASK_ELEMENTS = 2**16
+_WORK_OF_AN_ENTRY = 64  # in multiply-adds that take as long
 # A float32 sum of a task has at most a few hundred terms in each lane.
 _TASK_ROWS = {True: 512, False: 4096}  # by `is_row_major`
 
@@ -32,9 +33,7 @@ class Kernels:
     def moments(self, input: Buffer, is_per_sample: bool) -> Partials:
         matrix, dtype = Matrix.of(input.layout, is_per_sample), input.layout.dtype
         form = Form(matrix.is_row_major, dtype, dtype)
-        sums = self._sum(kernels.norm_moments, matrix, form, Addresses(input), torch.float64)
-        self._plan.append(Call(_centre, sums[:3]))
-        return sums
+        return self._sum(kernels.norm_moments, matrix, form, Addresses(input), torch.float64)
 
     def apply(
         self, activation: Activation, input: Buffer, table: Table, residual: Any, output: Buffer
@@ -77,15 +76,18 @@ class Kernels:
         self._launch(kernels.norm_grad_input, matrix, form, addresses)
 
     def merge(self, partials: Partials, are_moments: bool, first: Buffer, second: Buffer) -> None:
-        for source, target in zip(partials[:2], (first, second), strict=True):
-            self._plan.append(
-                copy(source, target.view(target.layout.dense(False, source.layout.shape)))
-            )
+        self._add_up(partials[:2], (first, second), (1, 1, math.prod(partials.shape)), 0)
 
     def coefficients(
         self, norm: Norm, partials: Partials, vectors: tuple[Any, ...], table: Table
     ) -> None:
-        self._plan.append(Call(_fill_table, (norm, *partials[:3], *vectors, *table)))
+        running = vectors[2:] if norm.uses_input_stats else (None, None)
+        tensors = tables.Tensors._make((*partials[:2], *vectors[:2], *running, *table))
+        types = tables.Tensors._make(each and each.layout.dtype for each in tensors)
+        (samples, repeats, channels, *_), numbers = partials.shape, (norm.eps, norm.momentum)
+        sizes = (samples, repeats, channels, norm.set_channels(channels), partials.counts)
+        params = tables.TableParams._make((tensors, struct.pack("2d", *numbers), *sizes))
+        self._small_step(tables.norm_coefficients, params, types, math.prod(partials.shape))
 
     def gradient_coefficients(
         self,
@@ -114,12 +116,19 @@ class Kernels:
         self._launch(
             kernel, matrix, form, addresses._replace(first=parts[0], second=parts[1]), real
         )
-        add_up = functools.partial(_add_up, entries)
-        self._plan += [
-            Call(add_up, (part,), (total,)) for part, total in zip(parts, sums, strict=True)
-        ]
-        return Partials(
-            sums[0], sums[1], matrix.rows * matrix.repeats, (entries[0], 1, entries[1], 1, 1)
+        count = matrix.rows * matrix.repeats
+        self._add_up(parts, sums, shape, count if kernel is kernels.norm_moments else 0)
+        return Partials(sums[0], sums[1], count, (entries[0], 1, entries[1], 1, 1))
+
+    def _add_up(self, parts: Any, totals: Any, shape: tuple[int, int, int], count: int) -> None:
+        params = tables.SumsParams._make((*parts, *totals, *shape, count))
+        types = (parts[0].layout.dtype, totals[0].layout.dtype)
+        self._small_step(tables.norm_add_up, params, types, math.prod(shape))
+
+    def _small_step(self, kernel: Any, params: Any, types: Any, entries: int) -> None:
+        program = Program(kernel, type(params), types, torch.float64)
+        self._plan.append(
+            program.launch(self._cpu.threads_for(entries * _WORK_OF_AN_ENTRY), params)
         )
 
     def _launch(
@@ -141,26 +150,6 @@ class Kernels:
 
 def _task_rows(matrix: Matrix) -> int:
     return even_patch(matrix.rows, _TASK_ROWS[matrix.is_row_major], CACHE_LINE_FLOATS)
-
-
-def _add_up(shape: tuple[int, int], parts: Tensor) -> Tensor:
-    return parts.sum(1, dtype=torch.float64).view(shape)
-
-
-def _centre(total: Tensor, squares: Tensor, count: int) -> None:
-    """Makes Σx and Σx² moments."""
-    squares.sub_(total.square() / count).clamp_(min=0)
-    total.div_(count)
-
-
-def _fill_table(norm: Norm, first: Tensor, second: Tensor, count: int, *tensors: Any) -> None:
-    weight, bias, *running = tensors[:4]
-    mean, variance = (each.reshape(-1, tensors[-1].shape[1]).double() for each in (first, second))
-    if norm.uses_input_stats:
-        elements = count * len(mean)  # of a batch norm's set: only that has running statistics here
-        mean, variance = formulas.statistics(norm, mean, variance, count)
-        formulas.update_running(norm, elements, mean, variance, *running)
-    _store(tensors[4:], formulas.table(norm, mean, variance, weight, bias))
 
 
 def _fill_gradients(
