@@ -19,10 +19,11 @@ from unittest import mock
 
 import torch
 
+from faltung.bench.cost_sweep import FROZEN
 from faltung.bench.layer import LAYOUTS, Layer
 from faltung.conv import cost, planner, select
 from faltung.conv.algorithms import ALGORITHMS
-from faltung.conv.problem import Pass, Problem
+from faltung.conv.problem import Mode, Pass, Problem
 from faltung.runtime import machines
 from faltung.runtime.cpu import compiler
 
@@ -64,9 +65,11 @@ def contests(path: Path) -> list[Contest]:
         machine, device = machines.Cpu(processor, threads=2), "cpu"
     found: dict[object, Contest] = {}
     for row in recorded["rows"]:
-        if row["layout"] in LAYOUTS and row["step"] in tuple(Pass) and row["time"]:
+        if row["layout"] in LAYOUTS and row["step"] in (*Pass, FROZEN) and row["time"]:
             layer = _parse(row["shape"], row["dtype"])
             problems = {(layout, p.pass_): p for layout, p in layer.problems(device)}
+            for layout in LAYOUTS:
+                problems[layout, FROZEN] = problems[layout, Pass.FPROP]._replace(mode=Mode.FROZEN)
             problem = problems[row["layout"], row["step"]]
             new = Contest(layer, problem, machine, {"torch": row["peer_time"] * 1e6})
             found.setdefault(problem, new).times.setdefault(row["algorithm"], row["time"] * 1e6)

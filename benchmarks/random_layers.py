@@ -30,6 +30,7 @@ _NETWORKS = (
 )
 _CHANNELS = (1, 2, 3, 4, 8, 12, 16, 20, 24, 32, 32, 40, 48, 64, 64, 80, 96, 128, 128, 192, 256)
 _CHANNELS += (384, 512)
+_BATCHES = {"cuda": (1, 2, 4, 8, 16, 32, 64, 128), "cpu": (1, 1, 1, 2, 4, 8, 16, 32)}
 # Multiply-adds, and elements of input and output. Smaller layers take as long as any launch.
 _LIMITS = {"cuda": (2e6, 2e11, 4e8), "cpu": (2e5, 2e9, 1e7)}
 
@@ -50,9 +51,7 @@ def draws(device: str, seed: int, kind: str = "") -> Iterator[tuple[Layer, str, 
             layer = draw.choice(published(draw.choice(_NETWORKS[seed % 2].split())))
         else:
             layer = _made_up(draw)
-        layer = layer._replace(
-            input_shape=(draw.choice((1, 2, 4, 8, 16, 32, 64, 128)), *layer.input_shape[1:])
-        )
+        layer = layer._replace(input_shape=(draw.choice(_BATCHES[device]), *layer.input_shape[1:]))
         layer = draw.choice(cost_sweep.variants(layer)) if device == "cuda" else layer
         geometry = layer.geometry
         size = math.prod(geometry.input_shape) + math.prod(geometry.output_shape)
@@ -61,9 +60,10 @@ def draws(device: str, seed: int, kind: str = "") -> Iterator[tuple[Layer, str, 
             and least <= geometry.multiply_adds <= most
             and size <= elements
         ):
-            layout, problem = draw.choice(
-                list(layer.problems("meta" if device == "cuda" else device))
-            )
+            problems = list(layer.problems("meta" if device == "cuda" else device))
+            if device == "cpu":  # Channels-last fprop is what frozen networks run.
+                problems += [each for each in problems[3:] if each[1].pass_ == Pass.FPROP] * 3
+            layout, problem = draw.choice(problems)
             if select.select(problem).estimates:
                 yield layer, layout, problem.pass_
 

@@ -66,7 +66,7 @@ def test_nothing_is_fused_where_it_would_not_pay():
 @pytest.mark.parametrize(("batch", "benchmark"), [(64, True), (64, False), (1, True)])
 def test_a_long_pass_of_torchs_is_timed_if_cudnn_benchmarks(batch, benchmark, monkeypatch):
     monkeypatch.setitem(select._CAUTION, "torch", 1e3)
-    monkeypatch.setattr(select, "_PLAUSIBLE", 1e6)
+    monkeypatch.setattr(select, "_USUALLY_PLAUSIBLE", 1e6)
     shapes = ((batch, 64, 64, 256), (256, 3, 3, 256), (256,))
     x, w, bias = (torch.empty(s, dtype=torch.bfloat16, device="meta") for s in shapes)
     options = ConvOptions((1, 1), ((1, 1),) * 2, (1, 1), 1)

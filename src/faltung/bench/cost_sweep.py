@@ -11,10 +11,12 @@ from faltung.bench import dense, layers, machine, timing
 from faltung.bench.layer import LAYOUTS, Layer
 from faltung.bench.results import Row, Settings, Task
 from faltung.conv import select
-from faltung.conv.problem import Pass
+from faltung.conv.problem import Mode, Pass, Problem
 from faltung.errors import needing_extra
+from faltung.runtime.derived import DerivedWeights
 from faltung.runtime.layout import in_format
 
+FROZEN = "frozen"  # in place of a pass
 # Against torch's result, which is rounded too. A wrong kernel is off by about 1.
 _ERROR_LIMIT = 2e-2
 _MODELS = (
@@ -108,7 +110,22 @@ def measure(layer: Layer, settings: Settings, only: Any = None) -> list[Row]:
         labels = (layer.name, str(layer), layer.type_name, layout, problem.pass_)
         for name, time, error in zip(names, times, errors, strict=True):
             rows.append(Row(*labels, name, time if error <= _ERROR_LIMIT else None, peer_time))
+        if settings.device.type == "cpu" and problem.pass_ == Pass.FPROP and LAYOUTS[layout]:
+            rows += _frozen(labels[:-1], problem, names, [*given[:2], bias, None], settings)
     return rows
+
+
+def _frozen(
+    labels: Any, problem: Problem, names: list[str], tensors: list[Any], settings: Settings
+) -> list[Row]:
+    """With weights that are packed ahead, by torch too. The eager rows have checked the kernels."""
+    problem = problem._replace(mode=Mode.FROZEN)
+    runs = (select.build(name, problem, DerivedWeights()) for name in ("torch", *names))
+    calls = [functools.partial(run, *tensors) for run in runs]
+    peer_time, *times = timing.device_times(calls, settings._replace(quick=True))
+    return [
+        Row(*labels, FROZEN, name, time, peer_time) for name, time in zip(names, times, strict=True)
+    ]
 
 
 def _three_by_threes(scale: int) -> list[Layer]:

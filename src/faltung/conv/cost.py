@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 
-from faltung.conv.problem import Problem
+from faltung.conv.problem import Mode, Problem
 from faltung.runtime.machines import Cpu, Machine
 
 RATES = Path(__file__).with_name("rates.json")
@@ -42,6 +42,7 @@ class Cost(NamedTuple):
         usual = [first, problem.pass_.name.lower(), layout, f"{geometry.dims}D"]
         usual += ["strided"] * (max(geometry.stride) > 1)
         usual += ["dilated"] * (max(geometry.dilation) > 1)
+        usual += ["frozen"] * (device == "CPU" and problem.mode == Mode.FROZEN)
         return cls(f"{name} on a {device}", (*traits, *usual), amounts)
 
     @property

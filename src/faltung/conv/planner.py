@@ -13,11 +13,11 @@ from torch import Tensor
 from faltung.conv import cost, padding
 from faltung.conv.algorithms import Algorithm
 from faltung.conv.problem import ROLES, Geometry, Mode, Pass, Problem
-from faltung.fusion import stages
+from faltung.fusion import elementwise, stages
 from faltung.fusion.stages import Epilogue, Prologue
 from faltung.runtime.borders import Border
 from faltung.runtime.layout import Operand
-from faltung.runtime.machines import Machine
+from faltung.runtime.machines import Cpu, Machine
 from faltung.runtime.plan import Buffer, Call, Plan
 
 _PADDED_GRADIENT_BYTES = 32 * 2**20
@@ -56,7 +56,8 @@ def costs(algorithm: Algorithm, problem: Problem, machine: Machine) -> list[cost
     own = algorithm.cost(fused, machine)
     passes = [problem.result.bytes] * (own.passes + (0 if after is None else len(after.parts) or 1))
     if before is not None:
-        passes += [problem.source.bytes] * (len(stages.operands(before)) + 1)
+        kernels = 1 if isinstance(machine, Cpu) else len(stages.operands(before)) + 1
+        passes += [problem.source.bytes] * kernels
     passes = [problem.result.bytes] * folds_border + passes * (problem.mode != Mode.COMPILED)
     passes += own.copies
     return [own, cost.of_passes(len(passes), sum(passes), problem.device)]
@@ -74,15 +75,25 @@ def plan(algorithm: Algorithm, problem: Problem, machine: Machine) -> Plan:
 
     if before is not None:
         prepared = Buffer.new("prepared source", fused.source)
-        run = functools.partial(_apply_prologue, before, fused.source)
-        first = Call(run, (source, *_buffers(before, "prologue_")), (prepared,))
-        steps = Plan([first, *steps.bind(**{source_name: prepared})])
+        first = _prologue_pass(before, source, prepared, machine)
+        steps = Plan([*first, *steps.bind(**{source_name: prepared})])
     if after is not None:
         sums = Buffer.new("sums", fused.result)
         run = functools.partial(_apply_epilogue, after, problem.result)
         last = Call(run, (sums, *_buffers(after, "")), tuple(problem.results))
         steps = Plan([*steps.bind(**{result_name: sums}), last])
     return steps
+
+
+def _prologue_pass(prologue: Prologue, source: Buffer, target: Buffer, machine: Machine) -> Plan:
+    terms = _buffers(prologue, "prologue_")
+    layouts = [each.layout for each in (source, target, *terms)]
+    if isinstance(machine, Cpu) and all(map(elementwise.takes, layouts)):
+        return elementwise.prologue_pass(
+            stages.filled(prologue, iter(terms)), source, target, machine
+        )
+    run = functools.partial(_apply_prologue, prologue, target.layout)
+    return Plan([Call(run, (source, *terms), (target,))])
 
 
 def _buffers(stage: Any, prefix: str) -> list[Buffer]:

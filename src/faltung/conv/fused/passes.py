@@ -23,8 +23,8 @@ from faltung.runtime.layout import Operand, in_format
 from faltung.runtime.routes import Routes
 from faltung.runtime.symbols import with_example_sizes
 
-# The rate of plain passes is for each byte of the result, and for kernels that broadcast, at about
-# half the speed of memory. A compiled pass moves this many bytes in the time of one of those.
+# On a GPU, the rate of plain passes is for each byte of the result, and for kernels that broadcast,
+# at about half the speed of memory. A compiled pass moves this many bytes in the time of one.
 _COMPILED_BYTES = 4
 _CAUTION = 0.9  # Ours must promise this share of torch's time, as in `select`.
 # Microseconds. In a shorter pass, timing would gain about what our operator costs the host.
@@ -123,7 +123,8 @@ def applied(prologue: Prologue, x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def pointwise_microseconds(moved_bytes: int, device: torch.device) -> float:
     """The estimate for a kernel of torch's compiler that reads and writes so many bytes."""
-    return of_passes(moved_bytes > 0, moved_bytes // _COMPILED_BYTES, device).microseconds
+    rated = moved_bytes // (1 if device.type == "cpu" else _COMPILED_BYTES)
+    return of_passes(moved_bytes > 0, rated, device).microseconds
 
 
 @cache.cached

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from faltung.conv.problem import Pass, Problem
 from faltung.runtime.axis import Axis
 from faltung.runtime.borders import Border
+from faltung.runtime.layout import Operand
 from faltung.runtime.plan import Buffer
 from faltung.runtime.sizes import ceil_div, reach
 
@@ -92,11 +93,14 @@ class Correlation(NamedTuple):
 
     @property
     def inputs(self) -> int:
-        return self.problem.geometry.weight_shape[self.problem.pass_ != Pass.DGRAD]
+        """In a group."""
+        return self.problem.source_shape[1] // self.problem.geometry.groups
 
     @property
     def outputs(self) -> int:
-        return self.problem.geometry.weight_shape[self.problem.pass_ == Pass.DGRAD]
+        geometry = self.problem.geometry
+        is_reversed = self.problem.pass_ == Pass.DGRAD
+        return geometry.inputs_per_group if is_reversed else geometry.outputs_per_group
 
     @property
     def border(self) -> Border:
@@ -114,6 +118,19 @@ class Correlation(NamedTuple):
         sizes = {"outputs": self.outputs, "inputs": self.inputs}
         data = Buffer("weight", weight).at(first)
         return {"data": data, **sizes, **{f"{name}_stride": n for name, n in strides.items()}}
+
+
+def pixel_stride(operand: Operand) -> int:
+    """That of the last axis that has several pixels, or 0."""
+    axes = zip(operand.shape[2:], operand.strides[2:], strict=True)
+    return [0, *(stride for size, stride in axes if size > 1)][-1]
+
+
+def is_evenly_spaced(operand: Operand) -> bool:
+    """Whether a sample's pixels, counted in order, lie `pixel_stride` apart."""
+    sizes, pixel = operand.shape[2:], pixel_stride(operand)
+    axes = enumerate(zip(sizes, operand.strides[2:], strict=True))
+    return all(n == 1 or stride == pixel * math.prod(sizes[i + 1 :]) for i, (n, stride) in axes)
 
 
 def correlations(problem: Problem) -> list[Correlation]:

@@ -1,5 +1,6 @@
 """The Winograd algorithm, F(4x4, 3x3). correlation.py has the method."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -18,15 +19,18 @@ from faltung.runtime.sizes import round_up
 _SLICE_BYTES = 288 * 2**20
 _SLICE_MULTIPLE = 64  # channels, which no back end pads further
 _MOST_CHANNELS = 32_768  # for which the narrowest slice still fits
+_OF_VOLUMES = ((3, 3, 3), (1, 3, 3))
 
 
 def supports(problem: Problem, machine: Machine) -> Verdict:
     geometry = problem.geometry
     if geometry.is_local:
         return Verdict("needs weights that all positions share")
-    if geometry.filter_size != (3, 3):
-        return Verdict(f"needs a 3x3 filter, not {geometry.filter_size}")
-    if geometry.stride != (1, 1) or geometry.dilation != (1, 1):
+    filters = [(3, 3), *_OF_VOLUMES * isinstance(machine, Cpu)]
+    if geometry.filter_size not in filters:
+        wanted = " or ".join("x".join(map(str, each)) for each in filters)
+        return Verdict(f"needs a {wanted} filter, not {geometry.filter_size}")
+    if max(*geometry.stride, *geometry.dilation) > 1:
         return Verdict(
             f"needs stride and dilation 1, not {geometry.stride} and {geometry.dilation}"
         )
@@ -36,8 +40,9 @@ def supports(problem: Problem, machine: Machine) -> Verdict:
         return Verdict("computes no weight gradient")
     if problem.dtype != torch.float32:
         return Verdict(f"needs torch.float32, not {problem.dtype}")
-    if geometry.inputs_per_group == 0 or max(geometry.weight_shape[:2]) > _MOST_CHANNELS:
-        return Verdict(f"takes 1 to {_MOST_CHANNELS:,} channels, not {geometry.weight_shape[:2]}")
+    most = _MOST_CHANNELS // math.prod(geometry.filter_size[:-2])
+    if geometry.inputs_per_group == 0 or max(geometry.weight_shape[:2]) > most:
+        return Verdict(f"takes 1 to {most:,} channels, not {geometry.weight_shape[:2]}")
     return has_kernels(problem, machine)
 
 
@@ -63,7 +68,8 @@ def technique(problem: Problem, machine: Machine) -> str:
 
 
 def plan(problem: Problem, machine: Machine) -> Plan:
-    inputs, outputs = round_up(problem.source.shape[1], _SLICE_MULTIPLE), problem.result.shape[1]
+    depth = problem.source.shape[1] * math.prod(problem.geometry.filter_size[:-2])
+    inputs, outputs = round_up(depth, _SLICE_MULTIPLE), problem.result.shape[1]
     step = _SLICE_BYTES // (ELEMENTS * inputs * torch.float32.itemsize * _SLICE_MULTIPLE)
     steps, backend = Plan(), _backend(machine)
     for first in range(0, outputs, step * _SLICE_MULTIPLE):

@@ -9,8 +9,11 @@ F(4x4, 3x3) cuts the target into tiles of 4x4, each under a patch of 6x6 of the 
 
 That is a matrix product for each of the 36 elements, and a quarter of the multiplications.
 Each tile must then pass the checks of error_model.py.
+
+A volume is taken plane by plane. The planes under a filter then count as further input channels.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -44,8 +47,16 @@ class Filters(NamedTuple):
         return -2 * min(self.row_stride + self.col_stride, 0)
 
 
+class Planes(NamedTuple):
+    """Those of a volume's filter."""
+
+    taps: int = 1
+    tap_stride: int = 0
+    front: int = 0  # the padding before the source
+
+
 class Tiles(NamedTuple):
-    """They are numbered along columns, then rows and samples."""
+    """They are numbered along columns, then rows, planes and samples."""
 
     total: int
     rows: int
@@ -68,6 +79,7 @@ class Correlation(NamedTuple):
     target: FeatureMap
     residual: FeatureMap | None
     filters: Filters
+    planes: Planes
     tiles: Tiles
     channels_last: bool  # of the target
     border: Border
@@ -80,21 +92,27 @@ class Correlation(NamedTuple):
         (bias, residual), channels_last = problem.addends, target.layout.is_channels_last
         target, bias = target.narrow(1, first, outputs), bias and bias.narrow(0, first, outputs)
         residual = residual and residual.narrow(1, first, outputs)
-        outer, inner, rows, cols = weight.layout.strides
-        strides, (top, left) = (outer, inner, rows, cols), geometry.before
+        outer, inner, *across, rows, cols = weight.layout.strides
+        strides, (*front, top, left) = (outer, inner, rows, cols), geometry.before
+        planes = Planes(*geometry.filter_size[:-2], *across, *front)
+        last_plane = 0
         if problem.pass_ == Pass.DGRAD:
             strides, top, left = (inner, outer, -rows, -cols), 2 - top, 2 - left
+            last_plane = (planes.taps - 1) * planes.tap_stride
+            planes = Planes(planes.taps, -planes.tap_stride, planes.taps - 1 - planes.front)
         filters = Filters(outputs, source.layout.shape[1], *strides)
-        weight = weight.at(first * filters.output_stride + filters.first_tap)
+        weight = weight.at(first * filters.output_stride + filters.first_tap + last_plane)
         samples, _, *size = target.layout.shape
-        tile_rows, tile_cols = (ceil_div(length, TILE) for length in size)
+        images = samples * math.prod(size[:-2])
+        tile_rows, tile_cols = (ceil_div(length, TILE) for length in size[-2:])
         return cls(
             Buffers(source, weight, bias, residual, target),
             FeatureMap.of(source.layout, geometry, source.layout.is_channels_last),
             FeatureMap.of(target.layout, geometry, channels_last),
             FeatureMap.of(residual.layout, geometry, channels_last) if residual else None,
             filters,
-            Tiles(samples * tile_rows * tile_cols, tile_rows, tile_cols, top, left),
+            planes,
+            Tiles(images * tile_rows * tile_cols, tile_rows, tile_cols, top, left),
             channels_last,
             geometry.border,
             problem.epilogue.activation,
@@ -103,6 +121,11 @@ class Correlation(NamedTuple):
     @property
     def views(self) -> tuple[View, View, View]:
         return self.source.view, self.target.view, self.residual.view if self.residual else View()
+
+    @property
+    def depth(self) -> int:
+        """The inputs, in all planes of the filter."""
+        return self.planes.taps * self.filters.inputs
 
     @property
     def bias_stride(self) -> int:

@@ -19,7 +19,8 @@ size of the patch's largest value, its peak. An output may be off by EPSILONÂ·â€
 
 `slack` and `floor` come from a summary of the filter. With normal weights on 64 channels, a peak
 may be 22 times the quietest window. A filter with a few dominant taps is never trusted. Nor is one
-that repeats itself from channel to channel, because its rounding errors all add up.
+that repeats itself from channel to channel, because its rounding errors all add up. The planes of a
+volume's filter are taken to repeat each other, as they do where a 2D network was inflated.
 
 The floor is 0 for an ordinary filter: one with many taps of each sign, and few zeros. Its small
 sums come from cancellation, where a direct sum would not know the sign either.

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from faltung.conv.algorithms.depthwise.cpu import filters, kernels
+from faltung.conv.algorithms.depthwise.cpu import filters, in_place, kernels
 from faltung.conv.algorithms.depthwise.cpu.params import (
     Addresses,
     Extent,
@@ -42,6 +42,8 @@ def technique(stencil: Stencil, cpu: Cpu) -> str:
 
 
 def work(stencil: Stencil, cpu: Cpu) -> tuple[str, dict[str, float]]:
+    if in_place.takes(stencil, cpu):
+        return "in place", in_place.work(stencil, cpu)
     tile = choose_tile(stencil, cpu)
     params, rows, cols = _params(stencil, tile), stencil.rows, stencil.cols
     planes = params.blocks * params.block.planes * params.channel_blocks
@@ -84,6 +86,8 @@ def fprop(
     target: Buffer,
 ) -> Plan:
     """Dgrad too."""
+    if in_place.takes(stencil, cpu):
+        return in_place.plan(stencil, cpu, source, weight, bias, residual, target)
     tile = choose_tile(stencil, cpu)
     params, channels = _params(stencil, tile), stencil.target.view.channels
     params = params._replace(tasks=min(params.blocks * params.channel_blocks, _TASKS))

@@ -1,11 +1,16 @@
 """Direct convolution on Hopper: what its kernels fuse, and the best tiling of each phase."""
 
 import functools
-from collections.abc import Iterator
+import math
+from collections.abc import Collection, Iterator
+
+import torch
 
 from faltung.conv.algorithms.direct.correlation import Correlation, correlations
 from faltung.conv.algorithms.direct.cuda import fprop, operands, target, wgrad
-from faltung.conv.problem import Pass, Problem
+from faltung.conv.cost import Cost
+from faltung.conv.problem import Geometry, Pass, Problem
+from faltung.conv.verdict import Verdict
 from faltung.fusion import stages
 from faltung.fusion.stages import Prologue
 from faltung.runtime.cuda.wgmma import CHUNK_BYTES
@@ -14,13 +19,62 @@ from faltung.runtime.machines import Gpu
 from faltung.runtime.plan import Buffer, Plan, in_layout
 
 Tiling = fprop.Tiling | wgrad.Tiling
+_MOST_CHANNELS, _MOST_TAPS = 512, 128
+_MOST_PIXELS = 2**30  # Positions in a sample and the numbers of tiles have 32 bits.
 
 
-def fuses(problem: Problem) -> list[str]:
+def supports(problem: Problem, gpu: Gpu) -> Verdict:
+    if gpu.architecture != "sm_90":
+        return Verdict(f"needs a Hopper GPU (sm_90), not {gpu.architecture}")
+    if problem.dtype == torch.float32 and not problem.allows_tf32:
+        return Verdict("takes float32 only where torch allows TF32 for convolutions")
+    if not (verdict := _takes(problem.geometry)):
+        return verdict
+    if not has_room(_with_only((), problem), gpu):
+        geometry = problem.geometry
+        return Verdict(
+            f"has no room on the chip for {geometry.weight_shape[:2]} channels with a filter that "
+            f"spans {geometry.reach} and a stride of {geometry.stride}"
+        )
+    return Verdict()
+
+
+def _takes(geometry: Geometry) -> Verdict:
+    channels, pixels = geometry.weight_shape[:2], math.prod(geometry.padded_size)
+    if geometry.groups > 1:
+        return Verdict(f"needs one group, not {geometry.groups}")
+    if not 0 < min(channels) <= max(channels) <= _MOST_CHANNELS:
+        return Verdict(f"takes 1 to {_MOST_CHANNELS} channels, not {channels}")
+    if math.prod(geometry.filter_size) > _MOST_TAPS:
+        return Verdict(f"takes filters of up to {_MOST_TAPS} taps, not {geometry.filter_size}")
+    pixels = max(pixels, math.prod(geometry.input_shape[2:])) * geometry.input_shape[0]
+    if 0 in geometry.input_shape[2:] or pixels > _MOST_PIXELS:
+        return Verdict(f"takes 1 to {_MOST_PIXELS:,} pixels in a batch")
+    return Verdict()
+
+
+def _with_only(fused: Collection[str], problem: Problem) -> Problem:
+    """What is left for the kernels, if plain passes do all else."""
+    source, result = problem.source, problem.result
+    if "prologue" not in fused and (
+        problem.prologue != Prologue() or source.dtype != problem.dtype
+    ):
+        source = source._replace(dtype=problem.dtype).dense(
+            source.is_channels_last, problem.source_shape
+        )
+        problem = problem._replace(prologue=Prologue())
+    epilogue, _ = problem.epilogue.split(fused, problem.dtype)
+    return problem._replace(epilogue=epilogue).with_layouts(
+        source, result._replace(dtype=problem.dtype)
+    )
+
+
+def fuses(problem: Problem, gpu: Gpu) -> Collection[str]:
+    """Nothing, in the rare case that it would not fit."""
     fused = ["prologue"] * _takes_prologue(problem)
     if problem.pass_ != Pass.WGRAD:
         fused += _of_epilogue(problem)
-    return fused
+    return fused if has_room(_with_only(fused, problem), gpu) else ()
 
 
 def _takes_prologue(problem: Problem) -> bool:
@@ -77,6 +131,18 @@ def tilings(problem: Problem, gpu: Gpu) -> list[Tiling]:
 def copies(problem: Problem) -> list[Buffer]:
     """The feature maps that kernels cannot read as they lie."""
     return [given for given in _maps(problem) if _addressable(given.layout) != given.layout]
+
+
+def cost(problem: Problem, gpu: Gpu) -> Cost:
+    chosen = tilings(problem, gpu)
+    amounts = {"launches": len(chosen), "cycles": sum(tiling.work.cycles for tiling in chosen)}
+    amounts["weights"] = math.prod(problem.geometry.weight_shape)
+    copied = tuple(buffer.layout.bytes for buffer in copies(problem))
+    return Cost.of("direct", problem, gpu, amounts)._replace(copies=copied)
+
+
+def technique(problem: Problem, gpu: Gpu) -> str:
+    return "patches in shared memory, with wgmma"
 
 
 def plan(problem: Problem, gpu: Gpu) -> Plan:

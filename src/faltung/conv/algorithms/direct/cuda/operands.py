@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from faltung.conv.algorithms.direct.correlation import Span
+from faltung.conv.algorithms.direct.correlation import Span, is_evenly_spaced, pixel_stride
 from faltung.fusion import stages
 from faltung.fusion.activations import Activation
 from faltung.fusion.languages import QUICK_CUDA
@@ -57,7 +57,7 @@ class Tensor(NamedTuple):
         if buffer is None:
             return cls()
         operand = buffer.layout.broadcast(shape)
-        sample, channel, pixel = *operand.strides[:2], _pixel_stride(operand)
+        sample, channel, pixel = *operand.strides[:2], pixel_stride(operand)
         by_channel, by_pixel = (not is_term or stride != 0 for stride in (channel, pixel))
         is_last = by_channel and (channel == 1 or (shape[1] == 1 and pixel != 1))
         pack = operand.pack(sample, *((pixel, shape[1]) if is_last else (channel, run)))
@@ -68,29 +68,22 @@ class Tensor(NamedTuple):
         return cls(access, Map(buffer, sample * size, channel * size, pixel * size))
 
 
-def _pixel_stride(operand: Operand) -> int:
-    axes = zip(operand.shape[2:], operand.strides[2:], strict=True)
-    return [0, *(stride for size, stride in axes if size > 1)][-1]
-
-
 def _is_evenly_spaced(operand: Operand) -> bool:
-    sizes, pixel = operand.shape[2:], _pixel_stride(operand)
-    spaced = [pixel * math.prod(sizes[i + 1 :]) * (size > 1) for i, size in enumerate(sizes)]
-    is_near = pixel * operand.dtype.itemsize < 2**31
-    return operand.dtype in DTYPES and is_near and list(operand.strides[2:]) == spaced
+    is_near = pixel_stride(operand) * operand.dtype.itemsize < 2**31
+    return operand.dtype in DTYPES and is_near and is_evenly_spaced(operand)
 
 
 def is_addressable(operand: Operand, shape: Shape) -> bool:
     """Whether its pixels are evenly spaced, and either they or its channels are adjacent."""
     operand = operand.broadcast(shape)
     lone = (shape[1], math.prod(shape[2:]))
-    return _is_evenly_spaced(operand) and 1 in (operand.strides[1], _pixel_stride(operand), *lone)
+    return _is_evenly_spaced(operand) and 1 in (operand.strides[1], pixel_stride(operand), *lone)
 
 
 def is_term(operand: Operand, shape: Shape) -> bool:
     """Whether a stage can read it: as a feature map, or for each channel or pixel alone."""
     operand = operand.broadcast(shape)
-    channel, pixel = operand.strides[1], _pixel_stride(operand)
+    channel, pixel = operand.strides[1], pixel_stride(operand)
     return _is_evenly_spaced(operand) and (pixel in (0, 1) or channel == 1)
 
 

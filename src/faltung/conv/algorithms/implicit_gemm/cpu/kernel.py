@@ -17,10 +17,12 @@ from faltung.conv.problem import Pass
 from faltung.runtime.axis import Axis
 from faltung.runtime.cpu import tracing
 from faltung.runtime.cpu.borders import resolve
+from faltung.runtime.cpu.compiler import CACHE_LINE_FLOATS
 from faltung.runtime.cpu.simd import Pointer, Vector
 from faltung.runtime.cpu.tracing import Bool, Int, Integer, current, either, loop, minimum, when
 
 _Position = tuple[Int, Int, Int]
+_AHEAD = 6  # samples, which lie too far apart for the processor to foresee
 
 
 def local(params: Params, form: Form) -> None:
@@ -72,8 +74,15 @@ def _chunk(
         return gradients + (sample * params.outputs + channel)
 
     for sample in loop(0, samples):
-        for channel in loop(0, params.outputs):
-            by_sample(sample, channel).store_one(in_output(channel, sample).load_one())
+        with either(params.output_channel_stride.equals(1)) as (are_adjacent, lie_apart):
+            with are_adjacent:
+                for channel, count in Vector.cover(params.outputs):
+                    in_output(channel, sample + _AHEAD).prefetch()
+                    values = in_output(channel, sample).load_first(count)
+                    by_sample(sample, channel).store_first(values, count)
+            with lie_apart:
+                for channel in loop(0, params.outputs):
+                    by_sample(sample, channel).store_one(in_output(channel, sample).load_one())
 
     if form.pass_ == Pass.DGRAD:
         combine(windows, by_sample, filters, form.depth, form.tile, adds=False)
@@ -111,6 +120,12 @@ def _vectors(form: Form) -> Iterator[tuple[Integer, int]]:
         yield whole, form.inputs - whole
 
 
+def _prefetch(start: Pointer, channels: int) -> None:
+    """The processor does so by itself further into a long stretch."""
+    for channel in range(0, min(channels, 8 * CACHE_LINE_FLOATS), CACHE_LINE_FLOATS):
+        (start + channel).prefetch()
+
+
 def _gather(
     params: Params, form: Form, input: Pointer, position: _Position, windows: Matrix
 ) -> None:
@@ -121,6 +136,7 @@ def _gather(
                 for sample in loop(0, windows.rows):
                     source = input + (sample * params.input_sample_stride + offset)
                     place = windows.start + (sample * form.pitch + start)
+                    _prefetch(source + _AHEAD * params.input_sample_stride, form.inputs)
                     for channel, count in _vectors(form):
                         (place + channel).store((source + channel).load_first(count))
             with is_blank:
@@ -138,6 +154,7 @@ def _scatter(
             for sample in loop(0, windows.rows):
                 target = input + (sample * params.input_sample_stride + offset)
                 place = windows.start + (sample * form.pitch + start)
+                _prefetch(target + _AHEAD * params.input_sample_stride, form.inputs)
                 for channel, count in _vectors(form):
                     sums = (target + channel).load_first(count) + (place + channel).load()
                     (target + channel).store_first(sums, count)

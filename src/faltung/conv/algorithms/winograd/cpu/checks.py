@@ -57,9 +57,9 @@ class Limits(NamedTuple):
     growth: Vector
 
     @classmethod
-    def of(cls, filter: Summary, taps: Integer) -> "Limits":
+    def of(cls, filter: Summary, taps: Integer, planes: Integer) -> "Limits":
         full, zeros = Vector.full, Vector.zeros()
-        spread = filter.squares.sqrt() / filter.magnitude
+        spread = (filter.squares * Vector.of(planes)).sqrt() / filter.magnitude
         drift = full(rule.DRIFT) * abs(filter.total) / filter.magnitude
         slack = (spread * full(rule.NOISE).plus(rule.SPIKE, spread)).maximum(drift)
         slack = slack.maximum(full(rule.LEAST_SLACK))  # which also serves a filter of zeros

@@ -11,7 +11,6 @@ from faltung.conv.algorithms.winograd.cpu.params import (
     SUMMARY_INPUTS,
     SUMMARY_SLAB,
     FiltersParams,
-    Registers,
 )
 from faltung.conv.algorithms.winograd.error_model import LIKENESS, LONGEST_PERIOD, SIGNATURE
 from faltung.runtime.cpu.simd import Accumulator, Mask, Pointer, Vector
@@ -20,10 +19,11 @@ from faltung.runtime.cpu.tracing import Int, Integer, current, loop, minimum, se
 SUMMARY_SIZE = len(Summary._fields)
 
 
-def winograd_filters(params: FiltersParams, registers: Registers) -> None:
+def winograd_filters(params: FiltersParams, vectors: int) -> None:
     """A panel that overhangs the outputs repeats the last of them."""
     filters, lanes = params.filters, current().lanes
-    width, stretches = registers.vectors * lanes, _stretches(filters.inputs)
+    depth = params.planes.taps * filters.inputs
+    width, stretches = vectors * lanes, _stretches(depth)
     for task in tasks((filters.outputs + width - 1) // width * stretches):
         panel, stretch = task // stretches, task % stretches
         slabs = Pointer.at(params.transformed) + panel * SLABS * params.pitch
@@ -31,7 +31,7 @@ def winograd_filters(params: FiltersParams, registers: Registers) -> None:
         for within in loop(0, width, lanes):
             store_all(Summary.empty(), summaries + within, width)
         first = stretch * SUMMARY_INPUTS
-        for input in loop(first, minimum(first + SUMMARY_INPUTS, filters.inputs)):
+        for input in loop(first, minimum(first + SUMMARY_INPUTS, depth)):
             for within in loop(0, width, lanes):
                 output = minimum(panel * width + within, filters.outputs - 1)
                 taps = _gather_taps(params, output, input)
@@ -54,15 +54,15 @@ def _repeats(signature: Pointer, pitch: int, earlier: Int) -> Mask:
     return found & Mask.first(select(earlier > 0, current().lanes, 0))
 
 
-def limits_of(summaries: Pointer, inputs: Integer, width: int) -> Limits:
+def limits_of(summaries: Pointer, inputs: Integer, planes: Integer, width: int) -> Limits:
     """Of a vector of whole filters."""
     whole = [Accumulator(field) for field in Summary.empty()]
-    for stretch in loop(0, _stretches(inputs)):
+    for stretch in loop(0, _stretches(planes * inputs)):
         partial = load_all(Summary, summaries + stretch * SUMMARY_SIZE * width, width)
         so_far = Summary(*(field.value for field in whole))
         for field, merged in zip(whole, partial.merged(so_far), strict=True):
             field.set(merged)
-    return Limits.of(Summary(*(field.value for field in whole)), 9 * inputs)
+    return Limits.of(Summary(*(field.value for field in whole)), 9 * planes * inputs, planes)
 
 
 def _stretches(inputs: Integer) -> Integer:
@@ -72,6 +72,7 @@ def _stretches(inputs: Integer) -> Integer:
 def _gather_taps(params: FiltersParams, output: Int, input: Int) -> list[Vector]:
     filters = params.filters
     start = Pointer.at(params.weight)
-    start += input * filters.input_stride + output * filters.output_stride
+    start += input % filters.inputs * filters.input_stride + output * filters.output_stride
+    start += input // filters.inputs * params.planes.tap_stride
     offsets = [r * filters.row_stride + c * filters.col_stride for r in range(3) for c in range(3)]
     return [(start + o).gather(filters.output_stride, filters.outputs - output) for o in offsets]

@@ -5,6 +5,7 @@ multiplies them and transforms the sums into the target. Only the filters come f
 than its own cache. A tile that fails its checks is then summed again, directly.
 """
 
+import functools
 import math
 from itertools import chain
 from typing import NamedTuple
@@ -20,13 +21,23 @@ from faltung.conv.algorithms.winograd.cpu.params import (
     Form,
     Params,
 )
-from faltung.conv.algorithms.winograd.cpu.products import Product, multiply
 from faltung.conv.feature_maps import View
 from faltung.fusion.languages import CPU
 from faltung.runtime.cpu import tracing
 from faltung.runtime.cpu.borders import resolve
+from faltung.runtime.cpu.products import Product, Rows, multiply
 from faltung.runtime.cpu.simd import Accumulator, Pointer, Vector
-from faltung.runtime.cpu.tracing import Int, Integer, current, loop, maximum, minimum, when
+from faltung.runtime.cpu.tracing import (
+    Int,
+    Integer,
+    current,
+    either,
+    loop,
+    maximum,
+    minimum,
+    select,
+    when,
+)
 
 
 class _Panel(NamedTuple):
@@ -36,23 +47,29 @@ class _Panel(NamedTuple):
 
 
 class _Channels(NamedTuple):
-    """A vector's worth of the channels of one sample."""
+    """A vector's worth of the channels of one plane."""
 
     start: Pointer
     view: View
-    left: Int  # from the first of them to the last of the tensor
+    left: Integer  # from the first of them to the last of the tensor
     lie_apart: bool
 
     @classmethod
-    def of(cls, params: Params, form: Form, name: str, sample: Int, first: Int) -> "_Channels":
+    def of(
+        cls, params: Params, form: Form, name: str, sample: Int, plane: Int, first: Int
+    ) -> "_Channels":
         address, view = getattr(params.addresses, name), getattr(params, name)
         start = Pointer.at(address) + (sample * view.sample_stride + first * view.channel_stride)
+        start += plane * view.plane_stride
         return cls(start, view, view.channels - first, getattr(form, f"{name}_lies_apart"))
 
     def load(self, row: Int, col: Int) -> Vector:
         if self.lie_apart:
             return self._at(row, col).gather(self.view.channel_stride, self.left)
         return self._at(row, col).load_first(self.left)
+
+    def load_whole(self, row: Int, col: Int) -> Vector:
+        return self._replace(left=current().lanes).load(row, col)
 
     def load_padded(self, row: Int, col: Int) -> Vector:
         """Zeros where either is negative."""
@@ -70,7 +87,7 @@ class _Channels(NamedTuple):
 
 def winograd(params: Params, form: Form) -> None:
     sharing, lanes = params.sharing, current().lanes
-    width = form.registers.vectors * lanes
+    width = form.vectors * lanes
     patches = Pointer.of_thread(params.addresses.scratch, sharing.scratch_per_thread)
     sums = patches + ELEMENTS * sharing.patch_pitch
     limits = sums + ELEMENTS * sharing.sum_pitch
@@ -81,21 +98,24 @@ def winograd(params: Params, form: Form) -> None:
         first = task // sharing.runs * sharing.block
         tiles = minimum(params.tiles.total - first, sharing.block)
         for tile in loop(0, tiles):
-            _transform_patch(params, form, first + tile, patches + tile * lanes, levels + 2 * tile)
+            _transform_patch(
+                params, form, first + tile, patches + tile * sharing.tile_pitch, levels + 2 * tile
+            )
         for number in tracing.share(panels, task % sharing.runs, sharing.runs):
             slabs = Pointer.at(params.addresses.filters) + number * SLABS * params.filter_pitch
             for element in loop(0, ELEMENTS):
                 product = Product(
                     sums + element * sharing.sum_pitch,
-                    patches + element * sharing.patch_pitch,
+                    Rows(patches + element * sharing.patch_pitch, sharing.tile_pitch),
                     slabs + element * params.filter_pitch,
-                    params.source.channels,
-                    sharing.block,
+                    tiles,
+                    params.planes.taps * params.source.channels,
+                    form.vectors,
                 )
-                multiply(product, tiles, form.registers)
+                multiply(params.addresses.multiply, product)
             for within in loop(0, width, lanes):
                 summaries = slabs + (SUMMARY_SLAB * params.filter_pitch + within)
-                of_filters = limits_of(summaries, params.source.channels, width)
+                of_filters = limits_of(summaries, params.source.channels, params.planes.taps, width)
                 store_all(of_filters, limits + within, width)
             panel = _Panel(number * width, slabs, limits)
             for tile in loop(0, tiles):
@@ -104,28 +124,39 @@ def winograd(params: Params, form: Form) -> None:
                 )
 
 
-def _corner(params: Params, tile: Int) -> tuple[Int, Int, Int]:
-    """The sample, and the first row and column in the target."""
-    rows, cols = params.tiles.rows, params.tiles.cols
+def _corner(params: Params, tile: Int) -> tuple[Int, ...]:
+    """The sample, the plane, and the first row and column in the target."""
+    planes, rows, cols = params.target.planes, params.tiles.rows, params.tiles.cols
     line = tile // cols
-    return line // rows, line % rows * TILE, tile % cols * TILE
+    image = line // rows
+    return image // planes, image % planes, line % rows * TILE, tile % cols * TILE
 
 
 def _transform_patch(
     params: Params, form: Form, tile: Int, patches: Pointer, noted: Pointer
 ) -> None:
-    sample, top, left = _corner(params, tile)
-    view, tiles, levels = params.source, params.tiles, Levels()
+    sample, plane, top, left = _corner(params, tile)
+    view, tiles, levels, lanes = params.source, params.tiles, Levels(), current().lanes
     rows = [resolve(top - tiles.top + step, view.rows, form.border) for step in range(PATCH)]
     cols = [resolve(left - tiles.left + step, view.cols, form.border) for step in range(PATCH)]
-    for first in loop(0, view.channels, current().lanes):
-        source = _Channels.of(params, form, "source", sample, first)
-        patch = (
-            [levels.note(y, x, source.load_padded(row, col)) for y, row in enumerate(rows)]
-            for x, col in enumerate(cols)
-        )
-        elements = chain.from_iterable(transforms.along_both(transforms.of_patch, patch))
-        store_all(elements, patches + first * params.sharing.block, params.sharing.patch_pitch)
+    for tap in loop(0, params.planes.taps):
+        shown = resolve(plane - params.planes.front + tap, view.planes, form.border)
+        seen = [select(shown < 0, -1, row) for row in rows]
+        is_inside = functools.reduce(minimum, [*seen, *cols]) >= 0
+        for first in loop(0, view.channels, lanes):
+            source = _Channels.of(params, form, "source", sample, maximum(shown, 0), first)
+            place = patches + (tap * view.channels + first)
+            with either(is_inside & (source.left >= lanes)) as branches:
+                for branch, load in zip(
+                    branches, (source.load_whole, source.load_padded), strict=True
+                ):
+                    with branch:
+                        patch = (
+                            [levels.note(y, x, load(row, col)) for y, row in enumerate(seen)]
+                            for x, col in enumerate(cols)
+                        )
+                        elements = transforms.along_both(transforms.of_patch, patch)
+                        store_all(chain.from_iterable(elements), place, params.sharing.patch_pitch)
     halves = (top + TILE // 2 < params.target.rows, left + TILE // 2 < params.target.cols)
     for place, level in enumerate(levels.peak_and_quiet(*halves)):
         (noted + place).store_one(level)
@@ -134,12 +165,10 @@ def _transform_patch(
 class _Tile:
     """One tile of the target, for a vector of outputs."""
 
-    def __init__(
-        self, params: Params, form: Form, corner: tuple[Int, Int, Int], output: Int
-    ) -> None:
-        self.params, self.form, (sample, self.top, self.left) = params, form, corner
-        self.target = _Channels.of(params, form, "target", sample, output)
-        self.residual = _Channels.of(params, form, "residual", sample, output)
+    def __init__(self, params: Params, form: Form, corner: tuple[Int, ...], output: Int) -> None:
+        self.params, self.form, (sample, plane, self.top, self.left) = params, form, corner
+        self.target = _Channels.of(params, form, "target", sample, plane, output)
+        self.residual = _Channels.of(params, form, "residual", sample, plane, output)
         if form.has_bias:
             start = Pointer.at(params.addresses.bias) + output * params.bias_stride
             self.bias = start.gather(params.bias_stride, self.target.left)
@@ -160,7 +189,7 @@ def _finish_tile(
     params: Params, form: Form, number: Int, panel: _Panel, sums: Pointer, levels: Pointer
 ) -> None:
     corner, lanes, pitch = _corner(params, number), current().lanes, params.sharing.sum_pitch
-    width = form.registers.vectors * lanes
+    width = form.vectors * lanes
     for within in loop(0, minimum(params.target.channels - panel.first_output, width), lanes):
         tile, elements = _Tile(params, form, corner, panel.first_output + within), sums + within
         cols = (

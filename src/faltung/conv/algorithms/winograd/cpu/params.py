@@ -1,9 +1,9 @@
 """The kernels' parameters: at compile time, and at run time. Strides count elements.
 
-A panel is as many outputs as a register tile spans, and a block is a run of tiles:
+A panel is a few vectors of outputs, and a block is a run of tiles:
 
     filters    [panel][slab][input][output in the panel]
-    patches    [element][input / lanes][tile in the block][lane]      in a thread's scratch
+    patches    [element][tile in the block][input]                    in a thread's scratch
     sums       [element][tile in the block][output in the panel]      likewise
 
 The slabs of a panel are the 36 elements, then the 9 taps as they were, for direct sums. The last
@@ -12,7 +12,7 @@ has a `Summary` of the filters for each stretch of the inputs.
 
 from typing import Any, NamedTuple
 
-from faltung.conv.algorithms.winograd.correlation import ELEMENTS, Filters, Tiles
+from faltung.conv.algorithms.winograd.correlation import ELEMENTS, Filters, Planes, Tiles
 from faltung.conv.feature_maps import View
 from faltung.fusion.activations import Activation
 from faltung.runtime.borders import Border
@@ -23,17 +23,10 @@ SLABS = SUMMARY_SLAB + 1
 SUMMARY_INPUTS = 64  # in a stretch, which is also a task of the filters' transform
 
 
-class Registers(NamedTuple):
-    """The register tile of the products."""
-
-    tiles: int
-    vectors: int
-
-
 class Form(NamedTuple):
     """All that the kernel is specialised on. Channels that lie apart are moved one by one."""
 
-    registers: Registers
+    vectors: int  # in a panel
     border: Border
     activation: Activation
     has_bias: bool
@@ -50,6 +43,7 @@ class Addresses(NamedTuple):
     residual: Any
     target: Any
     scratch: Any
+    multiply: Any
 
 
 class Sharing(NamedTuple):
@@ -57,6 +51,7 @@ class Sharing(NamedTuple):
 
     block: int  # tiles in one
     runs: int
+    tile_pitch: int  # in the patches
     patch_pitch: int  # between elements
     sum_pitch: int
     scratch_per_thread: int
@@ -68,6 +63,7 @@ class Params(NamedTuple):
     source: View
     target: View
     residual: View
+    planes: Planes
     tiles: Tiles
     bias_stride: int
     filter_pitch: int  # between slabs
@@ -77,4 +73,5 @@ class FiltersParams(NamedTuple):
     weight: Any
     transformed: Any
     filters: Filters
+    planes: Planes
     pitch: int  # between slabs
