@@ -4,14 +4,10 @@ import math
 
 import torch
 from torch import Tensor
-from torch.backends import mkldnn
 from torch.fx import Node
 
 from faltung.conv import ConvOptions, PreparedConv
 from faltung.graph import fusion, nodes
-
-# On Zen 4, ConvNeXt-T's take 0.5 to 0.9 of torch's time. Smaller ones gain less than a call costs.
-_FEWEST_WEIGHTS = 2**15
 
 
 class Linear(torch.nn.Module):
@@ -33,8 +29,7 @@ def chain_from(node: Node) -> fusion.ConvChain | None:
         return None
     weight, bias = given["weight"], given["bias"]
     is_plain = weight.dim() == 2 and (bias is None or bias.shape == weight.shape[:1])
-    is_onednns = weight.is_cpu and weight.dtype == torch.float32 and mkldnn.is_available()
-    if not (is_plain and is_onednns and weight.numel() >= _FEWEST_WEIGHTS):
+    if not (is_plain and weight.is_cpu and weight.dtype == torch.float32 and weight.numel()):
         return None
     options = ConvOptions(1, 0, 1, 1)
     chain = fusion.ConvChain.of(node, "linear", weight[..., None, None], bias, options=options)

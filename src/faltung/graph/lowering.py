@@ -1,6 +1,7 @@
 """Turning a captured graph into the one that runs.
 
 fold each convolution's chain ──► the patterns of `compile` ──► a module for each layer of ours
+──► on a CPU, one plan for each run of those
 """
 
 import collections
@@ -21,6 +22,7 @@ from faltung.graph import (
     linear,
     nodes,
     norm_layers,
+    plans,
     pointwise,
     pooling,
     shared_patterns,
@@ -31,15 +33,17 @@ from faltung.graph.conv_layer import ConvLayer
 from faltung.graph.patterns import feature_maps
 from faltung.graph.patterns.layer import Layer, is_fused
 from faltung.runtime.layout import Operand
+from faltung.runtime.memory import Arenas
 
 _FOLDED = "folded"
 _ROW = "faltung_row"  # the key of a node's `meta` that has its line of the table
 
 
 class Layers:
-    """All graphs of one model share their equal convolutions, and so their prepared weights."""
+    """All graphs of one model share their equal convolutions, prepared weights, and scratch."""
 
     def __init__(self) -> None:
+        self.arenas = Arenas()
         self._by_kind: dict[object, list[ConvLayer]] = collections.defaultdict(list)
 
     def get(self, weight: Tensor, bias: Tensor | None, *form: Any) -> ConvLayer:
@@ -88,6 +92,7 @@ def lower(captured: fx.GraphModule, layers: Layers) -> fx.GraphModule:
     layouts.free_from_strides(graph)
     layouts.restore_where_it_matters(graph)
     layouts.copy_shared_outputs(graph)
+    plans.join(module, layers.arenas)
     module.recompile()
     _compile_in_parallel(module)
     return module

@@ -70,6 +70,13 @@ def viewed(node: Node) -> list[Node]:
     return declared or [each for each in node.all_input_nodes if _storages(each) & _storages(node)]
 
 
+def working_operators(given: Iterable[Node]) -> list[str]:
+    """The names of the operators that they call, but for views and sizes."""
+    calls = [node for node in given if schema(node) and (overwrites(node) or not viewed(node))]
+    names = [operation(node) or schema(node).name for node in calls]
+    return [name for name in names if not name.startswith("sym_")]
+
+
 def _storages(node: Node) -> set[torch.UntypedStorage]:
     return {each.untyped_storage() for each in traced_tensors(node) if each.layout == torch.strided}
 

@@ -24,13 +24,18 @@ class NormLayer(torch.nn.Module):
     def forward(self, *given: Any) -> Any:
         if cache.is_disabled():
             return self._operator(*given)
-        if self._operator is norm_calls.whole_norm:
-            return norm.launch("forward", *given, ())[0]
-        if self._operator is norm_calls.normalize:
-            return norm.launch("apply", *given, ())
+        name, text, detail, tensors = self.as_pass(*given)
+        results = norm.launch(name, *tensors, text, detail)
+        return results[0] if name == "forward" else results
+
+    def as_pass(self, *given: Any) -> tuple[str, str, tuple[int, ...], tuple[Any, ...]]:
+        """The name of the norm family's pass, the norm's text, the detail, and the tensors."""
         if self._operator is norm_calls.moments:
-            return moments(*given)
-        return norm.launch("coefficients", *given[:2], *given[3:], given[2:3])
+            return "moments", _PLAIN, (), given
+        if self._operator is norm_calls.coefficients:
+            return "coefficients", given[-1], given[2:3], (*given[:2], *given[3:-1])
+        name = "forward" if self._operator is norm_calls.whole_norm else "apply"
+        return name, given[-1], (), given[:-1]
 
 
 def moments(input: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,8 @@ from faltung.graph import nodes
 
 class Table(NamedTuple):
     fused: list[tuple[str, ...]]  # the path, the steps and the algorithms of each layer
-    unchanged: list[str]  # torch's operators that are no views
+    joined: list[str]  # torch's operators for which our kernels run
+    unchanged: list[str]  # the others that are no views
     notes: list[str]  # further lines, from a rewrite of the graph
 
     @classmethod
@@ -21,18 +22,19 @@ class Table(NamedTuple):
             (path, ", ".join(steps), " and ".join(layer.algorithms))
             for path, steps, layer in lowered.meta.get("fused", ())
         ]
-        calls = [node for node in lowered.graph.nodes if nodes.schema(node)]
-        working = [node for node in calls if not nodes.viewed(node) or nodes.overwrites(node)]
-        names = [nodes.operation(node) or nodes.schema(node).name for node in working]
-        unchanged = [name for name in names if not name.startswith("sym_")]
-        return cls(fused, unchanged, [*lowered.meta.get("notes", ())])
+        joined, unchanged = (
+            lowered.meta.get("joined", []),
+            nodes.working_operators(lowered.graph.nodes),
+        )
+        return cls(fused, joined, unchanged, [*lowered.meta.get("notes", ())])
 
     def lines(self) -> list[str]:
         widths = [max((len(row[column]) for row in self.fused), default=0) for column in range(2)]
         lines = [f"{path:{widths[0]}}  {steps:{widths[1]}}  {by}" for path, steps, by in self.fused]
-        if others := collections.Counter(self.unchanged):
-            counted = [f"{name} ({count})" if count > 1 else name for name, count in others.items()]
-            lines.append(f"unchanged: {', '.join(counted)}")
+        for title, names in (("on our kernels too", self.joined), ("unchanged", self.unchanged)):
+            counts = collections.Counter(names).items()
+            counted = [f"{name} ({count})" if count > 1 else name for name, count in counts]
+            lines += [f"{title}: {', '.join(counted)}"] * bool(names)
         return [f"  {line}" for line in lines] + self.notes
 
 
@@ -43,11 +45,12 @@ def name(model: str, method: str) -> str:
 def of_parts(tables: Mapping[str, Table], reason: str) -> list[str]:
     """`tables` are by the paths of the parts, and `reason` is why the whole has no graph."""
     fused = [(f"{path}.{at}", *row) for path in tables for at, *row in tables[path].fused]
+    joined = [name for table in tables.values() for name in table.joined]
     unchanged = [name for table in tables.values() for name in table.unchanged]
     noted = {path: table.notes for path, table in tables.items() if table.notes}
     notes = [f"  {line}" for path in noted for line in (f"in {path}:", *noted[path])]
     return [
-        *Table(fused, unchanged, notes).lines(),
+        *Table(fused, joined, unchanged, notes).lines(),
         f"  frozen submodules: {', '.join(tables)}",
         f"  the rest runs in torch, since the whole {reason}",
     ]

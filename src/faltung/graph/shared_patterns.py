@@ -25,8 +25,8 @@ AFTER_FOLDING = (
     *(patterns.norms, patterns.excitation, patterns.activations),
 )
 # Torch's fake tensors import its compiler, which takes longer than all the rest of loading a file.
-# On a CPU, where no kernel fuses a prologue, only these operators are worth that.
-_GAINS_ON_A_CPU = re.compile("pad|group_norm|instance_norm|.*upsample_nearest.*")
+# On a CPU, only these operators are worth that.
+_GAINS_ON_A_CPU = re.compile("pad|cat|.*sigmoid|group_norm|instance_norm|.*upsample_nearest.*")
 
 
 def suit(graph: Graph) -> bool:
