@@ -28,7 +28,7 @@ NETWORKS = (
     "convnext_tiny",
 )
 COMPILED, EAGER = "torch.compile", "eager"
-_FLOAT32_ERROR = 1e-4
+FLOAT32_ERROR = 1e-4
 # In fewer digits, rounding grows through the layers. Ours may grow to this multiple of the peer's.
 _ROUNDING_MARGIN = 2
 _MOST_ERROR = 0.3  # whatever the peer's. A wrong kernel is off by about 1.
@@ -104,7 +104,7 @@ def measure(case: Case, settings: Settings) -> list[Row]:
         timer = timing.queued_times if case.peer == COMPILED else timing.wall_times
         times = timer(calls, settings)
     is_exact = case.dtype == torch.float32 and not case.allows_tf32
-    limit = _FLOAT32_ERROR if is_exact else min(_ROUNDING_MARGIN * max(errors[2:]), _MOST_ERROR)
+    limit = FLOAT32_ERROR if is_exact else min(_ROUNDING_MARGIN * max(errors[2:]), _MOST_ERROR)
     shape = "x".join(map(str, images.shape))
     rows = [
         Row(

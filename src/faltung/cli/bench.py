@@ -28,6 +28,7 @@ from faltung.bench import (
     norms,
     rbm,
     results,
+    runtimes,
     tile_sweep,
     winograd,
 )
@@ -68,7 +69,7 @@ _TASKS: dict[Family, Callable[[Settings], list[Task]]] = {
     "local": local.tasks,
     "winograd": winograd.tasks,
     "norms": norms.tasks,
-    "nets": nets.tasks,
+    "nets": lambda settings: nets.tasks(settings) + runtimes.tasks(settings),
     "filter": filters.tasks,
     "binary": binary.tasks,
     "rbm": rbm.tasks,
@@ -284,7 +285,8 @@ def _measure(tasks: list[Task], family: str) -> Iterator[list[Row]]:
 
 def _show(rows: list[Row]) -> None:
     title = f"{rows[0].case}: {rows[0].shape}, {rows[0].dtype}"
-    figures = ("faltung", rows[0].peer, "speed-up", "of floor", "error")
+    peer = rows[0].peer if len({row.peer for row in rows}) == 1 else "peer"
+    figures = ("faltung", peer, "speed-up", "of floor", "error")
     terminal.print_table(title, ("layout", "step", "algorithm"), figures, map(_cells, rows))
 
 
