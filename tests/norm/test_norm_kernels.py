@@ -50,6 +50,11 @@ def test_both_directions(backend, case, function):
     check(case, backend.device, function)
 
 
+@pytest.mark.parametrize("kind", ["batch", "instance"])
+def test_running_statistics_with_gaps_in_eval(device, kind):
+    check(Case(kind, (4, 8, 5, 6), "sliced", training=False), device)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("activation", DEFINITIONS)
 def test_each_activation(backend, activation):

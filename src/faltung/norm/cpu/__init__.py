@@ -81,8 +81,11 @@ class Kernels:
     def coefficients(
         self, norm: Norm, partials: Partials, vectors: tuple[Any, ...], table: Table
     ) -> None:
-        running = vectors[2:] if norm.uses_input_stats else (None, None)
-        tensors = tables.Tensors._make((*partials[:2], *vectors[:2], *running, *table))
+        """`vectors` are the weight, the bias, and the running mean and variance, without gaps."""
+        moments, running = partials[:2], vectors[2:]
+        if not norm.uses_input_stats:
+            moments, running = running, (None, None)
+        tensors = tables.Tensors._make((*moments, *vectors[:2], *running, *table))
         types = tables.Tensors._make(each and each.layout.dtype for each in tensors)
         (samples, repeats, channels, *_), numbers = partials.shape, (norm.eps, norm.momentum)
         sizes = (samples, repeats, channels, norm.set_channels(channels), partials.counts)
@@ -127,9 +130,8 @@ class Kernels:
 
     def _small_step(self, kernel: Any, params: Any, types: Any, entries: int) -> None:
         program = Program(kernel, type(params), types, torch.float64)
-        self._plan.append(
-            program.launch(self._cpu.threads_for(entries * _WORK_OF_AN_ENTRY), params)
-        )
+        threads = self._cpu.threads_for(entries * _WORK_OF_AN_ENTRY)
+        self._plan.append(program.launch(threads, params))
 
     def _launch(
         self,

@@ -21,7 +21,7 @@ class SumsParams(NamedTuple):
     samples: int
     splits: int
     columns: int
-    count: int  # If not 0, so many terms make Σx and Σx², which become the moments.
+    terms: int  # If not 0, so many make Σx and Σx², which become the moments.
 
 
 def norm_add_up(params: SumsParams, types: tuple[torch.dtype, torch.dtype]) -> None:
@@ -33,8 +33,8 @@ def norm_add_up(params: SumsParams, types: tuple[torch.dtype, torch.dtype]) -> N
             place = (sample * params.splits + split) * params.columns + column
             for total, parts in zip(totals, params[:2], strict=True):
                 total.set(total.value + (Pointer.at(parts, types[0]) + place).load_one())
-        with when(params.count > 0):
-            mean = totals[0].value / Vector.of(params.count)
+        with when(params.terms > 0):
+            mean = totals[0].value / Vector.of(params.terms)
             squares = totals[1].value - mean * totals[0].value
             totals[0].set(mean)
             totals[1].set((squares < 0.0).choose(Vector.zeros(), squares))
@@ -64,7 +64,7 @@ class TableParams(NamedTuple):
     repeats: int
     channels: int
     set_channels: int
-    count: int  # of the elements behind each pair of moments
+    terms: int  # the elements behind each pair of moments
 
 
 def norm_coefficients(params: TableParams, types: Tensors) -> None:
@@ -83,8 +83,8 @@ def norm_coefficients(params: TableParams, types: Tensors) -> None:
         mean = sums.value / Vector.of(members)
         for member in _members(params, sample, start):
             own, offset = at("second", member).load_one(), at("first", member).load_one() - mean
-            spread.set(spread.value + own / Vector.of(params.count) + offset * offset)
-        variance, elements = spread.value / Vector.of(members), Vector.of(params.count * members)
+            spread.set(spread.value + own / Vector.of(params.terms) + offset * offset)
+        variance, elements = spread.value / Vector.of(members), Vector.of(params.terms * members)
         unbiased = variance * elements / (elements - 1.0)
         for channel in loop(start, start + params.set_channels):
             for name, latest in (("running_mean", mean), ("running_var", unbiased)):
