@@ -9,6 +9,7 @@ import torch
 
 from faltung.conv.algorithms.direct.correlation import (
     Correlation,
+    Span,
     correlations,
     is_evenly_spaced,
     pixel_stride,
@@ -58,17 +59,16 @@ def supports(problem: Problem, cpu: Cpu) -> Verdict:
     channels = problem.source_shape[1] // geometry.groups
     if not 0 < channels * max(geometry.filter_size) <= _LONGEST_LINE or 0 in geometry.weight_shape:
         return Verdict(f"takes 1 to {_LONGEST_LINE:,} values in a row of a filter")
-    return Verdict(
-        "needs a feature map that is not empty" if 0 in geometry.input_shape[2:] else None
-    )
+    if 0 in geometry.input_shape[2:]:
+        return Verdict("needs a feature map that is not empty")
+    return Verdict()
 
 
 def fuses(problem: Problem, cpu: Cpu) -> Collection[str]:
     given, shape = stages.operands(problem.prologue), problem.source_shape
     types = {operand.dtype for operand in (problem.source, *given.values())}
-    takes = types == {torch.float32} and (
-        not given.pop("beside", None) or problem.geometry.groups == 1
-    )
+    beside = given.pop("beside", None)
+    takes = types == {torch.float32} and (beside is None or problem.geometry.groups == 1)
     takes &= all(name in TERMS and math.prod(t.shape[2:]) == 1 for name, t in given.items())
     takes &= all(len(term.shape) == len(shape) for term in given.values())
     return ("bias", "residual", "activation", *["prologue"] * takes)
@@ -80,10 +80,8 @@ def cost(problem: Problem, cpu: Cpu) -> Cost:
         channels, sharing = _channels(correlation, cpu), _share_out(correlation, cpu)
         pixels, taps = correlation.pixels * channels.groups, math.prod(_taps(correlation))
         vectors, depth = ceil_div(channels.outputs, lanes), taps * channels.inputs
-        weights, gathered = (
-            channels.groups * vectors * lanes * depth,
-            pixels * sharing.runs * bool(sharing.slab),
-        )
+        weights = channels.groups * vectors * lanes * depth
+        gathered = pixels * sharing.runs * bool(sharing.slab)
         is_narrow = 2 * channels.panels > vectors
         own = {"launches": 1, "outputs": pixels * vectors, "weights": weights}
         own |= {"narrow products" if is_narrow else "products": pixels * vectors * depth}
@@ -94,7 +92,7 @@ def cost(problem: Problem, cpu: Cpu) -> Cost:
         amounts |= {name: amounts.get(name, 0) + amount for name, amount in own.items()}
     amounts["windows"] *= 1 + len(stages.operands(problem.prologue)) / 2
     amounts |= {"input bytes": problem.source.bytes, "output bytes": problem.result.bytes}
-    copied = (each for each in (problem.source, problem.result) if not _is_map(each, each.shape))
+    copied = (each for each in (problem.source, problem.result) if not _is_map(each))
     amounts["copied bytes"] = sum(each.bytes for each in copied)
     return Cost.of("direct", problem, cpu, amounts)
 
@@ -110,7 +108,7 @@ def plan(problem: Problem, cpu: Cpu) -> Plan:
         if given is None:
             return None
         given = given.view(given.layout.broadcast(shape or given.layout.shape))
-        if _is_map(given.layout, given.layout.shape):
+        if _is_map(given.layout):
             return given
         copy = Buffer.new(f"copy of {given.name}", given.layout.dense(True))
         steps.append(elementwise.launch(given, copy, cpu))
@@ -124,11 +122,10 @@ def plan(problem: Problem, cpu: Cpu) -> Plan:
     }
     if bias:
         bias = readable(bias.view(bias.layout.broadcast((1, *bias.layout.shape))))
-    is_written = _is_map(result.layout, result.layout.shape)
+    is_written = _is_map(result.layout)
     target = result if is_written else Buffer.new("target", result.layout.dense(True))
-    maps = [
-        _map(each) for each in (readable(source), given.get("beside"), target, readable(residual))
-    ]
+    buffers = (readable(source), given.get("beside"), target, readable(residual))
+    maps = [_map(each) for each in buffers]
     terms = Terms._make(_map(given.get(name)) for name in TERMS)
     activations = (problem.prologue.activation, residual is not None, problem.epilogue.activation)
     for phase, correlation in enumerate(correlations(problem)):
@@ -147,9 +144,8 @@ def plan(problem: Problem, cpu: Cpu) -> Plan:
     return Plan(steps if is_written else [*steps, elementwise.launch(target, result, cpu)])
 
 
-def _is_map(operand: Operand, shape: Shape) -> bool:
-    operand = operand.broadcast(shape)
-    return is_evenly_spaced(operand) and 1 in (operand.strides[1], shape[1])
+def _is_map(operand: Operand) -> bool:
+    return is_evenly_spaced(operand) and 1 in (operand.strides[1], operand.shape[1])
 
 
 def _map(buffer: Buffer | None) -> Map:
@@ -169,9 +165,8 @@ def _channels(correlation: Correlation, cpu: Cpu) -> Channels:
     vectors = ceil_div(correlation.outputs, cpu.processor.lanes)
     # A panel of one vector would wait for its loads, so that vector joins another panel.
     panels = min(ceil_div(vectors, products.panel_vectors(cpu.processor)), max(vectors // 2, 1))
-    return Channels(
-        correlation.problem.geometry.groups, correlation.inputs, correlation.outputs, panels
-    )
+    groups = correlation.problem.geometry.groups
+    return Channels(groups, correlation.inputs, correlation.outputs, panels)
 
 
 def _pack_filters(
@@ -182,9 +177,8 @@ def _pack_filters(
     filters = Buffer.flat("packed filters", size, torch.float32, weight.layout.device)
     given, (rows, *_), (stride, *_) = correlation.weight, *weight.layout[:2]
     strides = (rows // channels.groups * stride, given["output_stride"], given["input_stride"])
-    params = FiltersParams(
-        Weight._make((given["data"], *strides)), filters, *correlation.lines, channels
-    )
+    unpacked = Weight._make((given["data"], *strides))
+    params = FiltersParams(unpacked, filters, *correlation.lines, channels)
     threads = min(cpu.threads_for(size * cpu.processor.lanes), channels.groups * channels.panels)
     program = Program(kernels.direct_filters, FiltersParams, None)
     return Plan([program.launch(threads, params)]), filters
@@ -203,14 +197,12 @@ def _tasks(correlation: Correlation, block: int, runs: int) -> int:
 def _is_read_in_place(correlation: Correlation) -> bool:
     """Whether row n of the product is pixel n of the source, counted across samples."""
     problem, pixels = correlation.problem, correlation.pixels // correlation.samples
-    source = (
-        problem.source
-        if _is_map(problem.source, problem.source.shape)
-        else problem.source.dense(True)
-    )
+    source = problem.source if _is_map(problem.source) else problem.source.dense(True)
     is_even = correlation.samples == 1 or source.strides[0] == pixels * _pitch(source)
-    sources = (line._replace(target=line.source, first_tap=0) for line in correlation.lines)
-    is_whole = all(line.is_pointwise for line in sources) and pixels == math.prod(source.shape[2:])
+    is_whole = all(
+        (line.taps, line.stride, line.source) == (1, 1, Span(line.length, line.source.stride))
+        for line in correlation.lines
+    )
     return is_whole and is_even and problem.prologue == Prologue()
 
 
@@ -223,9 +215,8 @@ def _share_out(correlation: Correlation, cpu: Cpu) -> Sharing:
     pitch = compiler.odd_lines(slab * length + cpu.processor.lanes) if slab else 0
     width = max(products.tile_rows(cpu.processor)) * cpu.processor.lanes
     are_cached = lines * length * channels.outputs <= _CACHED_FILTERS
-    most = min(
-        _SMALL_BLOCK if are_cached else _LARGE_BLOCK, _MOST_WINDOWS // (pitch or length) or 1
-    )
+    most = _SMALL_BLOCK if are_cached else _LARGE_BLOCK
+    most = min(most, _MOST_WINDOWS // (pitch or length) or 1)
     keeps_sums = 0 < slab < lines
 
     def time(choice: tuple[int, int]) -> float:

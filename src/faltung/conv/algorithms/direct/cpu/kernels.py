@@ -21,10 +21,8 @@ def direct_fprop(params: Params, form: Form) -> None:
     scratch = Pointer.of_thread(params.scratch, sharing.scratch_per_thread)
     lines, line_length = params.planes.taps * params.rows.taps, params.cols.taps * channels.inputs
     is_gathered = sharing.slab > 0
-    slab, vectors = (
-        select(is_gathered, sharing.slab, 1),
-        channels.first_vector(channels.panels, lanes),
-    )
+    slab = select(is_gathered, sharing.slab, 1)
+    vectors = channels.first_vector(channels.panels, lanes)
     blocks = (params.pixels + sharing.block - 1) // sharing.block
     for task in tasks(blocks * channels.groups * sharing.runs):
         run, unit = task % sharing.runs, task // sharing.runs
@@ -80,15 +78,14 @@ def _rows(params: Params, map: Map, segment: Segment, output: Int) -> Rows:
 
 def _finish(params: Params, form: Form, block: Block, sums: Rows, first: Int, outputs: Int) -> None:
     for segment in windows.segments(params, block):
-        target, residual = (
-            _rows(params, m, segment, first) for m in (params.target, params.residual)
-        )
+        target = _rows(params, params.target, segment, first)
+        residual = _rows(params, params.residual, segment, first)
         for output, count in Vector.cover(outputs):
             bias = Accumulator(Vector.zeros())
             with when(params.bias > 0):
                 bias.set((Pointer.at(params.bias) + (first + output)).load_first(count))
             for col in loop(0, segment.cols):
-                values = (sums.start + ((segment.index + col) * sums.pitch + output)).load()
+                values = (sums.start + ((segment.offset + col) * sums.pitch + output)).load()
                 values += bias.value
                 if form.has_residual:
                     values += (residual.start + (col * residual.pitch + output)).load_first(count)
@@ -115,7 +112,6 @@ def direct_filters(params: FiltersParams, _: None) -> None:
                 given = filter + (offset + tap % cols.taps * cols.tap_stride)
                 for input in loop(0, channels.inputs):
                     place = (tap * channels.inputs + input) * (end - start) + output - start
-                    values = given + input * weight.input_stride
-                    (packed + place).store(
-                        values.gather(weight.output_stride, channels.outputs - output)
-                    )
+                    first = given + input * weight.input_stride
+                    values = first.gather(weight.output_stride, channels.outputs - output)
+                    (packed + place).store(values)

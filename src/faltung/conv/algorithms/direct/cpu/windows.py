@@ -5,7 +5,7 @@ lies in the gap after a window.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from faltung.conv.algorithms.direct.correlation import Line
 from faltung.conv.algorithms.direct.cpu.params import TERMS, Form, Map, Params
@@ -42,7 +42,7 @@ class Segment(NamedTuple):
     row: Int
     col: Int
     cols: Int
-    index: Int  # of the first, in the block
+    offset: Int  # of the first, in the block
 
     @classmethod
     def at(cls, params: Params, block: Block, pixel: Int) -> "Segment":
@@ -74,7 +74,7 @@ def gather(params: Params, form: Form, block: Block, first: Int, end: Int, windo
             start = plane * planes.source.stride + row * rows.source.stride
             start = select((plane >= 0) & (row >= 0), start, -1)
             low, high = (select(start >= 0, each, 0) for each in inner)
-            places = windows.start + (segment.index - segment.col) * windows.pitch
+            places = windows.start + (segment.offset - segment.col) * windows.pitch
             places += (line - first) * cols.taps * inputs
             source = pixel_of(params.source, segment.sample, start) + block.group * inputs
             step = cols.source.stride * params.source.pixel_stride
@@ -83,14 +83,13 @@ def gather(params: Params, form: Form, block: Block, first: Int, end: Int, windo
                 _copy(pixels, places + col * windows.pitch, cols.taps * inputs)
             for other in loop(0, segment.cols - (high - low)):
                 col = segment.col + select(other < low, other, other + high - low)
-                _by_taps(
-                    params, form, block, segment.sample, start, col, places + col * windows.pitch
-                )
+                place = places + col * windows.pitch
+                _by_taps(params, form, block, segment.sample, start, col, place)
 
 
 def _unbroken_cols(params: Params, form: Form, segment: Segment) -> tuple[Integer, Integer]:
     """Those of a segment whose lines are plain copies of one stretch of the source."""
-    cols = params.cols
+    cols: Any = params.cols
     if form.terms or form.before != IDENTITY:
         return 0, 0
     step = cols.source.step * cols.source.stride * params.source.pixel_stride
@@ -126,7 +125,7 @@ def _shown(line: Line, coordinate: Int, tap: Int, form: Form) -> Int:
     return resolve(_position(line, coordinate, tap), line.source.size, form.border)
 
 
-def _copy(source: Pointer, target: Pointer, length: Int) -> None:
+def _copy(source: Pointer, target: Pointer, length: Integer) -> None:
     for index, count in Vector.cover(length):
         (target + index).store((source + index).load_first(count))
 
@@ -137,10 +136,11 @@ def _prepare(
     """The prologue of one pixel's channels in the block's group."""
     inputs, own = params.channels.inputs, params.own_channels
     first = block.group * inputs
-    parts = [(pixel_of(params.source, sample, pixel) + first, first, inputs)]
+    start = pixel_of(params.source, sample, pixel) + first
+    parts: list[tuple[Pointer, Integer, Integer]] = [(start, first, inputs)]
     if "beside" in form.terms:
         beside = (pixel_of(params.beside, sample, pixel), own, inputs - own)
-        parts = [(parts[0][0], first, own), beside]
+        parts = [(start, first, own), beside]
     for source, channel, length in parts:
         for index, count in Vector.cover(length):
             terms = {
