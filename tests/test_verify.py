@@ -3,6 +3,7 @@
 import itertools
 
 import emulator
+import processors
 import pytest
 import torch
 
@@ -35,13 +36,18 @@ def test_a_default_run_on_a_gpu_reaches_every_kernel(monkeypatch):
         for _, trial in itertools.islice(verify.trials(verify.kinds(gpu), 0, gpu), 200):
             exec(trial.source.replace('"cuda"', '"cpu"'), {})
     names = {program.name for program in programs}
-    files = set(disk_cache.PACKAGE.glob("**/*.cu")) - set(disk_cache.PACKAGE.glob("pooling/*.cu"))
-    assert names == {path.stem for path in files} | {
-        "gemm_fprop",
-        "gemm_wgrad",
-        "reorder",
-        "repack",
-    }
+    files = {path.stem for path in disk_cache.PACKAGE.glob("**/*.cu")} - {"pool", "casts"}
+    assert names == files | {"gemm_fprop", "gemm_wgrad", "reorder", "repack"}
+
+
+def test_a_default_run_on_a_cpu_reaches_the_kernels_of_dense_layers_and_norms():
+    cpu = torch.device("cpu")
+    kinds = [kind for kind in verify.kinds(cpu) if kind not in ("filter", "binary")]
+    with processors.recording() as programs:
+        for _, trial in itertools.islice(verify.trials(kinds, 0, cpu), 25 * len(kinds)):
+            exec(trial.source, {})
+    wanted = {"direct_fprop", "winograd", "depthwise_in_place", "elementwise", "channel_norm"}
+    assert wanted <= {program.name for program in programs}
 
 
 @pytest.mark.parametrize(

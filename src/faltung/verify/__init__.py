@@ -28,7 +28,8 @@ _DRAWS: dict[str, Callable[[Script], Trial]] = {
 def kinds(device: torch.device) -> list[str]:
     """Those that have kernels there."""
     machine = machines.describe(device)
-    has = dict.fromkeys(("direct", "fused"), machine[0] == HOPPER.architecture)
+    has_direct = device.type == "cpu" or machine[0] == HOPPER.architecture
+    has = dict.fromkeys(("direct", "fused"), has_direct)
     has["implicit_gemm"] = device.type == "cuda"
     return [kind for kind in _DRAWS if has.get(kind, True)]
 

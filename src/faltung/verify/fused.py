@@ -22,9 +22,9 @@ _LIMIT_OF_STATISTICS = 1e-5
 
 def draw(script: Script) -> Trial:
     geometry = layers.draw_geometry(layers.DIRECT, script)
-    pass_, statistics = script.pick(Pass.FPROP, *Pass), script.pick(*Statistics)
-    dtype = script.pick(torch.float32, torch.float16, torch.bfloat16)
-    script.lines += [*_IMPORTS, "torch.backends.cudnn.allow_tf32 = True"]
+    pass_ = script.pick(Pass.FPROP, *list(Pass)[: 2 + script.is_gpu])  # A CPU has no wgrad.
+    statistics, dtype = script.pick(*Statistics), script.pick(*script.dtypes)
+    script.lines += [*_IMPORTS, f"torch.backends.cudnn.allow_tf32 = {script.is_gpu}"]
     for name in ("input", "weight", "output"):
         script.tensor(name, getattr(geometry, f"{name}_shape"), dtype)
     _draw_norm(script, geometry.input_shape, statistics)
@@ -46,7 +46,8 @@ def draw(script: Script) -> Trial:
         sums = reference.compute(pass_, geometry, source, layer.other)
         expected = epilogue._replace(statistics=None).apply(sums)
         check_kind(result, dtype, expected.shape)
-        limit = reference.error_limit(pass_, dtype, dtype == torch.float32, "direct")
+        allows_tf32 = script.is_gpu and dtype == torch.float32
+        limit = reference.error_limit(pass_, dtype, allows_tf32, "direct")
         found = {"error": (reference.error(result, expected), limit * layers.latitude(expected))}
         exact = epilogue.statistics_of(result.double())
         for name, ours, wanted in zip(("first", "second"), gathered, exact, strict=False):

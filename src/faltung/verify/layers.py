@@ -36,14 +36,20 @@ DENSE = Kind("implicit_gemm", (1, 1, 2, 5), _MIXED, {1: (200, 9), 2: (30, 7), 3:
 _NARROW = tuple((i, o) for i in (3, 8, 16, 21, 32, 64, 96) for o in (2, 8, 20, 32, 48, 128))
 DIRECT = Kind("direct", (1,), _NARROW, {1: (1200, 11), 2: (150, 5), 3: (22, 3)})
 LOCAL = Kind("implicit_gemm", (1, 1, 2), _MIXED, {1: (30, 7), 2: (8, 4), 3: (3, 3)}, True)
+# A CPU's kernels also take volumes in Winograd's algorithm, and groups in direct convolution.
+_ON_A_CPU = {
+    WINOGRAD.algorithm: WINOGRAD._replace(sizes={2: (40, 3), 3: (9, 3)}),
+    DIRECT.algorithm: Kind("direct", (1, 1, 2, 5), (*_MIXED, (130, 40)), DENSE.sizes),
+}
 _ACTIVATIONS = (None, None, None, None, *list(DEFINITIONS)[1:])
 
 
 def draw(kind: Kind, script: Script) -> Trial:
     geometry, dtype, allows_tf32 = draw_geometry(kind, script), torch.float32, False
-    pass_ = script.pick(*list(Pass)[: 2 if kind == WINOGRAD else 3])
+    has_wgrad = kind != WINOGRAD and (kind != DIRECT or script.is_gpu)
+    pass_ = script.pick(*list(Pass)[: 2 + has_wgrad])
     if script.is_gpu and kind != WINOGRAD:
-        dtype = script.pick(torch.float32, torch.float16, torch.bfloat16)
+        dtype = script.pick(*script.dtypes)
         if dtype == torch.float32 and kind != DEPTHWISE:
             allows_tf32 = script.pick(False, True) or kind == DIRECT
             script.lines.append(f"torch.backends.cudnn.allow_tf32 = {allows_tf32}")
@@ -114,18 +120,20 @@ def latitude(result: torch.Tensor) -> float:
 
 
 def draw_geometry(kind: Kind, script: Script) -> Geometry:
+    is_winograd, is_direct = kind == WINOGRAD, kind == DIRECT
+    kind = kind if script.is_gpu else _ON_A_CPU.get(kind.algorithm, kind)
     dims = script.pick(2, *kind.sizes)
     border = script.pick(Border.CONSTANT, Border.CONSTANT, *PADDING_MODES)
     longest, most_taps = kind.sizes[dims]
     is_large = script.pick(False, True)
-    axes, is_plain = [], kind == WINOGRAD or is_large or script.pick(False, False, True)
+    axes, is_plain = [], is_winograd or is_large or script.pick(False, False, True)
     for _ in range(dims):
         # Some kernels take only large filters on large feature maps.
         size, taps = (script.random.randint(1 + is_large * n // 2, n) for n in (longest, most_taps))
         stride, dilation = script.pick(1, 1, 1, 2, 3), script.pick(1, 1, 1, 1, 2)
         if is_plain:
-            taps, stride, dilation = 3 if kind == WINOGRAD else taps, 1, 1
-        if kind == DIRECT and stride > 1:  # Each phase of the stride needs a tap.
+            taps, stride, dilation = 3 if is_winograd else taps, 1, 1
+        if is_direct and stride > 1:  # Each phase of the stride needs a tap.
             taps, stride, dilation = max(taps, 2), 2, 1
         most = taps if border == Border.CONSTANT else min(taps, size - 1)
         before, after = (script.random.randint(0, most) for _ in range(2))
@@ -133,6 +141,8 @@ def draw_geometry(kind: Kind, script: Script) -> Geometry:
         axes.append((size, taps, stride, dilation, before, after))
     lengths, filter_size, strides, dilations, befores, afters = zip(*axes, strict=True)
     groups, (inputs, outputs) = script.pick(*kind.groups), script.pick(*kind.channels)
+    if is_direct and 1 in (inputs, outputs):  # With groups it would be depthwise.
+        groups = 1
     batch = script.pick(1, 2, 5, 37 if kind.is_local or kind == DENSE else 3)
     shapes = ((batch, groups * inputs, *lengths), (groups * outputs, inputs, *filter_size))
     return Geometry(*shapes, strides, dilations, befores, afters, groups, border, kind.is_local)

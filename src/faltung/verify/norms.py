@@ -20,14 +20,14 @@ _BACKWARD = (
 
 
 def draw(script: Script) -> Trial:
-    is_over_channels = script.is_gpu and script.pick(True, False, False, False, False)
+    is_over_channels = script.pick(True, False, False, False, False)
     return _over_channels(script) if is_over_channels else _over_positions(script)
 
 
 def _over_channels(script: Script) -> Trial:
     """Only frozen models call it, and their checks would hide a miss. So this calls its layer."""
     shape = (script.pick(1, 2, 17), script.pick(3, 37, 96, 384, 1024), script.pick(1, 7, 50))
-    dtype = script.pick(torch.float32, torch.float16, torch.bfloat16)
+    dtype = script.pick(*script.dtypes)
     script.tensor("input", shape, dtype)
     has_offset = script.vary("input", [2], [data.offset]) is not None
     is_centred, is_unit_length = script.pick((True, False), (False, False), (False, True))

@@ -34,6 +34,8 @@ class Script:
 
     def __init__(self, random: Random, device: torch.device) -> None:
         self.random, self.device, self.is_gpu = random, device, device.type == "cuda"
+        # Those that most kernels take there.
+        self.dtypes = (torch.float32, torch.float16, torch.bfloat16)[: 3 if self.is_gpu else 1]
         self.usual_axis = self.pick(-1, 1)
         self.lines = ["import torch, faltung", f"torch.manual_seed({random.getrandbits(31)})"]
 
