@@ -1,11 +1,12 @@
 """The depthwise kernels against the float64 reference, on every back end."""
 
 import dataclasses
+from unittest import mock
 
 import processors
 import pytest
 import torch
-from helpers import BACKENDS, Layer, assert_close, check_passes
+from helpers import BACKENDS, Layer, assert_close, check_passes, run_fused
 from hypothesis import given, settings
 from layers import BANDED, EVERYWHERE, TILES
 from strategies import ACTIVATIONS, BORDERS, DIMS_AND_BORDERS, layers
@@ -14,12 +15,25 @@ from torch import bfloat16
 import faltung
 from faltung.conv import reference
 from faltung.conv.algorithms.depthwise import cpu as cpu_backend
+from faltung.conv.algorithms.depthwise.cpu import in_place
 from faltung.conv.problem import Pass
 from faltung.fusion.activations import Activation
 from faltung.runtime.cpu import compiler
 
 # An emulated example costs three runs of g++.
 EXAMPLES = {"cpu": 10, "emulated": 4, "cuda": 10}
+# Channels last, a CPU reads these where they lie.
+IN_PLACE = {
+    "several bands and chunks": Layer((19, 15), padding=1, groups=139, residual="last"),
+    "dilated": Layer((11, 23), dilation=(2, 3), padding=((2, 0), (1, 5)), groups=19),
+    "dilated past the target": Layer((5, 4), dilation=12, padding=12, groups=16),
+    "strided": Layer((14, 29), 3, (3, 2), 1, groups=9, bias=True, activation="relu6"),
+    "strided and dilated": Layer((9, 30), (2, 3), 2, 3, (1, 3), groups=11),
+    "windows in the padding": Layer((2, 1), padding=4, groups=8, bias=True),
+    "column": Layer((15, 1), (3, 1), padding=(1, 0), groups=12),
+    "sequence": Layer((75,), 3, dilation=4, padding=((8, 0),), groups=17),
+    "volume": Layer((4, 5, 8), (2, 3, 3), padding=1, dilation=(2, 1, 1), groups=10),
+}
 
 
 @pytest.mark.parametrize(("dims", "border"), DIMS_AND_BORDERS)
@@ -74,6 +88,46 @@ def test_each_instruction_sets_tiles(tiles_of, layout):
     with processors.with_tiles_of(tiles_of):
         for layer in (Layer((23, 37), 7, padding=3), Layer((14, 15), 3, 2, 1), Layer((70,), 4)):
             check_passes(dataclasses.replace(layer, groups=19, layout=layout), "cpu")
+
+
+def check_in_place(layer):
+    layer = dataclasses.replace(layer, layout="offset last")
+    input, weight, bias, residual = layer.tensors("cpu")
+    input[(0, -1, *(size // 2 for size in layer.size))] = torch.nan
+    options = {"residual": residual, "activation": layer.activation, **layer.options}
+    with mock.patch.object(in_place, "plan", wraps=in_place.plan) as plan:
+        output = layer.function()(input, weight, bias, algorithm="depthwise", **options)
+    assert plan.called
+    activation = Activation.of(layer.activation)
+    tensors = (input, weight, bias, residual)
+    expected = reference.compute(Pass.FPROP, layer.geometry, *tensors, activation)
+    assert torch.equal(output.isnan(), expected.isnan())
+    assert_close(output.nan_to_num(), expected.nan_to_num())
+
+
+@pytest.mark.parametrize("name", IN_PLACE)
+def test_a_cpu_reads_in_place_and_keeps_a_nan_inside_its_windows(name):
+    check_in_place(IN_PLACE[name])
+
+
+@pytest.mark.parametrize("name", ["dilated", "volume"])
+def test_dgrad_in_place(name):
+    layer, geometry = IN_PLACE[name], IN_PLACE[name].geometry
+    source, weight = layer.random(geometry.output_shape, "cpu", "last"), layer.weight("cpu")
+    with mock.patch.object(in_place, "plan", wraps=in_place.plan) as plan:
+        result = run_fused("depthwise", Pass.DGRAD, layer, source, weight)
+    assert plan.called
+    assert_close(result, reference.compute(Pass.DGRAD, geometry, source, weight))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "tiles_of", [compiler.AVX512, compiler.NEON, compiler.BASELINE], ids=lambda p: p.name
+)
+def test_each_instruction_sets_tiles_in_place(tiles_of):
+    with processors.with_tiles_of(tiles_of):
+        for layer in IN_PLACE.values():
+            check_in_place(layer)
 
 
 @pytest.mark.parametrize("layout", ["first", "last"])

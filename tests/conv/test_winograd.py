@@ -22,9 +22,17 @@ from faltung.conv.problem import Pass
 from faltung.fusion.activations import Activation
 from faltung.runtime import machines
 from faltung.runtime.cpu import compiler
+from faltung.verify import locality
 
 OURS = {"algorithm": "winograd"}
 STAGED = ("whole tiles, first", "partial tiles", "sliced", "reflected")
+VOLUMES = {
+    "partial tiles": three_by_three((4, 7, 9), 11, 16),
+    "one plane": three_by_three((1, 5, 5), 16, 16, batch=3),
+    "planes in the padding": three_by_three((2, 6, 4), 9, 13, padding=((4, 0), (0, 1), (2, 1))),
+    "flat filter": dataclasses.replace(three_by_three((3, 8, 5), 16, 16), taps=(1, 3, 3)),
+    "several stretches": three_by_three((3, 4, 4), 70, 16, batch=1),
+}
 
 
 @pytest.mark.parametrize("name", WINOGRAD)
@@ -47,6 +55,45 @@ def test_hard_layers_in_stages(gpu_kernels, monkeypatch, name):
     monkeypatch.setattr(winograd.cuda, "is_fused", lambda *_: False)
     monkeypatch.setattr(staged, "_SLICE_BYTES", 36 * 96 * 4 * 20)  # 20 tiles, or 30
     check_passes(WINOGRAD[name], gpu_kernels.device, **OURS)
+
+
+@pytest.mark.parametrize("name", VOLUMES)
+def test_volumes_on_a_cpu(name):
+    check_passes(VOLUMES[name], "cpu", **OURS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"border": "reflect"},
+        {"border": "replicate"},
+        {"border": "circular"},
+        {"layout": "first", "bias": True, "residual": "position", "activation": "relu"},
+        {"layout": "sliced", "residual": "last"},
+    ],
+    ids=str,
+)
+def test_volumes_with_each_border_and_layout(change):
+    check_passes(dataclasses.replace(VOLUMES["partial tiles"], **change), "cpu", **OURS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tiles_of", [compiler.AVX512, compiler.NEON], ids=lambda p: p.name)
+def test_volumes_in_each_instruction_sets_tiles(tiles_of):
+    with processors.with_tiles_of(tiles_of):
+        check_passes(three_by_three((3, 7, 6), 61, 61), "cpu", **OURS)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e30])
+def test_an_outlier_in_a_volume_stays_inside_its_windows(value):
+    layer = three_by_three((5, 9, 10), 11, 16)
+    input, weight, *_ = layer.tensors("cpu")
+    input[0, 0, 3, 4, 4] = input[1, -1, 0, 0, -1] = value
+    output = faltung.conv3d(input, weight, padding=1, **OURS)
+    operands = (Pass.FPROP, layer.geometry, input, weight)
+    scale = locality.of_convolution(*operands)
+    assert locality.excess(output, reference.compute(*operands), scale, 1e-5) <= 1
 
 
 def test_random_layers(device):
@@ -134,7 +181,7 @@ def test_the_weight_gradient_goes_to_auto():
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"taps": (3, 5)}, r"needs a 3x3 filter, not \(3, 5\)"),
+        ({"taps": (3, 5)}, r"needs a 3x3 or 3x3x3 or 1x3x3 filter, not \(3, 5\)"),
         ({"stride": 2}, "needs stride and dilation 1"),
         ({"dilation": 2}, "needs stride and dilation 1"),
         ({"groups": 2}, "needs one group, not 2"),

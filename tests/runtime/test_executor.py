@@ -1,5 +1,8 @@
 """Plans, and the functions that are built from them."""
 
+import ctypes
+import itertools
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -13,6 +16,7 @@ from faltung.conv.algorithms import ALGORITHMS
 from faltung.conv.arguments import Arguments
 from faltung.conv.problem import Pass
 from faltung.runtime import disk_cache, executor, machines, memory, native
+from faltung.runtime.cpu import threads
 from faltung.runtime.cpu.compiler import Program
 from faltung.runtime.cpu.simd import Pointer
 from faltung.runtime.cpu.tracing import tasks
@@ -39,6 +43,12 @@ def reverse_and_add(params, addend):
         (Pointer.at(params.target) + index).store_one(value + addend)
 
 
+def increment(params, _):
+    for index in tasks(params.count):
+        place = Pointer.at(params.source) + index
+        place.store_one(place.load_one() + 1.0)
+
+
 def step(source, target, addend=1.0, threads=2):
     params = Params(source, target, source.layout.shape[0])
     return Program(reverse_and_add, Params, addend).launch(threads, params)
@@ -63,6 +73,37 @@ def test_a_run_of_launches_is_one_call_with_barriers_and_shares_its_scratch():
     assert sorted(call.args[0] for call in allocators.call_args_list) == [(4096,), (2 * 4096,)]
     x = torch.arange(4096.0)
     assert all(torch.equal(run(x), x + 40) for _ in range(50))
+
+
+@pytest.mark.parametrize("limit", [1, 2, 16])
+def test_every_task_runs_once_even_with_fewer_threads_than_were_asked_for(monkeypatch, limit):
+    team = threads.team()
+    start = threads._Parallel(team.parallel)
+    limited = threads._Parallel(
+        lambda body, data, n, flags: start(body, data, min(n, limit), flags)
+    )
+    address = ctypes.cast(limited, ctypes.c_void_p).value
+    monkeypatch.setattr(threads, "team", lambda: team._replace(parallel=address))
+    plan, x = Plan(), torch.zeros(4096)
+    for wanted, count in itertools.product((16, 1, 3, 2, 5), (4096, 1, 7)):
+        plan.append(Program(increment, Params, None).launch(wanted, Params(X, None, count)))
+    executor.build(plan, {"weight": LINE}, [], CPU)(x)
+    assert x.tolist() == [15] + [10] * 6 + [5] * 4089
+
+
+def test_callers_at_the_same_time_have_arenas_of_their_own():
+    run, inputs = build(chain(9), arenas=memory.Arenas()), torch.randn(30, 4096).round()
+    with ThreadPoolExecutor(3) as pool:
+        assert torch.equal(torch.stack(list(pool.map(run, inputs))), inputs.flip(1) + 9)
+
+
+def test_an_arena_is_used_again_until_it_is_too_small():
+    arenas = memory.Arenas()
+    arenas.give_back(first := arenas.take(512))
+    assert arenas.take(256) is first
+    assert arenas.take(256) is not first
+    arenas.give_back(first)
+    assert arenas.take(513).nbytes == 513
 
 
 def test_calls_of_torch_and_parts_of_buffers():

@@ -70,18 +70,18 @@ def launch(formula: Any, target: Buffer, cpu: Cpu) -> Launch:
     """It `takes` all of their layouts."""
     sources, shape = buffers(formula), target.layout.shape
     given = [*sources, target]
-    sizes, *strides = zip(
-        *_axes([each.layout.broadcast(shape) for each in given], cpu), strict=True
-    )
+    layouts = [each.layout.broadcast(shape) for each in given]
+    sizes, *strides = zip(*_axes(layouts, cpu), strict=True)
     col_strides = tuple(min(each[-1], _APART) for each in strides)
     widest = _TRANSPOSED_COLS if _APART in col_strides and sizes[-2] > 1 else _TASK_ELEMENTS
     cols = even_patch(sizes[-1], max(widest, _TASK_ELEMENTS // sizes[-2]), CACHE_LINE_FLOATS)
     rows = even_patch(sizes[-2], max(_TASK_ELEMENTS // cols, 1))
     count = math.prod(sizes[:-2]) * ceil_div(sizes[-2], rows) * ceil_div(sizes[-1], cols)
     places = (word for pair in zip(given, strides, strict=True) for word in (pair[0], *pair[1]))
+    words: tuple[Any, ...] = (*sizes, *places)
     form = Form(_numbered(formula, sources), len(sizes) - 2, col_strides)
     threads = min(cpu.threads_for(math.prod(shape) * _WORK_OF_AN_ELEMENT), count)
-    params = Params(count, rows, cols, (*sizes, *places))
+    params = Params(count, rows, cols, words)
     return Program(elementwise, Params, form).launch(threads, params)
 
 

@@ -8,14 +8,8 @@ from typing import Any
 from faltung.runtime.cpu.simd import Mask, Vector
 
 _EXP_SERIES = [1 / math.factorial(power) for power in range(8)]
-_EXP_FIT = (
-    1.0,
-    0.99999971,
-    0.4999915,
-    0.16667636,
-    0.041897929,
-    0.0082903145,
-)  # minimax: within 1e-7 to ±ln(2)/2
+# Minimax: within 1e-7 up to ±ln(2)/2.
+_EXP_FIT = (1.0, 0.99999971, 0.4999915, 0.16667636, 0.041897929, 0.0082903145)
 _UNDERFLOW, _OVERFLOW = -88.0, 89.0  # for which 2^n has the bits of 0 and of infinity
 _SHIFTER = 1.5 * 2**23 + 127  # A sum with it is rounded, and has a biased exponent in its low bits.
 # Abramowitz and Stegun, 7.1.26: erf within 1.5e-7.

@@ -1,13 +1,14 @@
 """Pooling of float32 feature maps on a CPU, in 1D to 3D, with a vector across channels."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from faltung.runtime.axis import Axis
 from faltung.runtime.cpu.compiler import CACHE_LINE_FLOATS, Program
 from faltung.runtime.cpu.simd import Accumulator, Mask, Pointer, Vector
-from faltung.runtime.cpu.tracing import Int, loop, maximum, minimum, select, tasks
+from faltung.runtime.cpu.tracing import Int, Integer, loop, maximum, minimum, select, tasks
 from faltung.runtime.machines import Cpu
 from faltung.runtime.plan import Buffer, Launch, Plan
 from faltung.runtime.sizes import ceil_div, even_patch
@@ -73,27 +74,25 @@ def mean(source: Buffer, target: Buffer, cpu: Cpu) -> Plan:
 
 def pool(params: Params, is_mean: bool) -> None:
     """This is traced: see runtime/cpu/tracing.py."""
-    lines, slices = (
-        (params.planes, params.rows, params.cols),
-        -(-params.channels // params.task_channels),
-    )
+    lines = (params.planes, params.rows, params.cols)
+    slices = -(-params.channels // params.task_channels)
+    combine = operator.add if is_mean else _larger
     for task in tasks(-(-params.pixels // params.task_pixels) * slices):
         first, channel = task // slices * params.task_pixels, task % slices * params.task_channels
         for pixel in loop(first, minimum(first + params.task_pixels, params.pixels)):
-            rest, windows, padded = pixel, list[tuple[Int, Int]](), 1
+            rest, windows = pixel, list[tuple[Int, Int]]()
+            padded: Integer = 1
             for line in reversed(lines):
                 start, rest = rest % line.length * line.stride - line.padding, rest // line.length
                 windows.insert(0, (maximum(start, 0), minimum(start + line.taps, line.size)))
                 padded *= minimum(line.taps, line.size + line.padding - start)
-            divisor = select(
-                params.divisor < BY_WINDOW, padded, math.prod(b - a for a, b in windows)
-            )
+            inside = math.prod(end - begin for begin, end in windows)
+            divisor = select(params.divisor < BY_WINDOW, padded, inside)
             divisor = select(params.divisor > 0, params.divisor, divisor)
             source = Pointer.at(params.source) + (rest * params.sample_stride + channel)
             target = Pointer.at(params.target) + (pixel * params.channels + channel)
-            for lane, count in Vector.cover(
-                minimum(params.channels - channel, params.task_channels)
-            ):
+            channels = minimum(params.channels - channel, params.task_channels)
+            for lane, count in Vector.cover(channels):
                 total = Accumulator(Vector.full(0 if is_mean else -math.inf))
                 for plane in loop(*windows[0]):
                     for row in loop(*windows[1]):
@@ -101,9 +100,7 @@ def pool(params: Params, is_mean: bool) -> None:
                             at = zip((plane, row, col), lines, strict=True)
                             place = source + (lane + sum(i * line.source_stride for i, line in at))
                             values = place.load_first(count)
-                            total.set(
-                                total.value + values if is_mean else _larger(total.value, values)
-                            )
+                            total.set(combine(total.value, values))
                 result = total.value / Vector.of(divisor) if is_mean else total.value
                 (target + lane).store_first(result, count)
 

@@ -14,7 +14,7 @@ import functools
 import itertools
 import struct
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -115,7 +115,7 @@ class _Programs:
             for number, launch in enumerate(region):
                 kernel, _ = launch.kernel.load(device)
                 calls += [_call(barrier)] if barrier and calls else []
-                team = (counters, number % 2, launch.threads, *queries)
+                team: list[Any] = [counters, number % 2, launch.threads, *queries]
                 calls.append(_call(kernel, _in_frame(_HEAD), *team))
                 calls[-1] += map(self._slot, launch.arguments.values())
             inner = (_executor(), _in_frame(_HEAD))

@@ -52,9 +52,9 @@ def panel_vectors(processor: Processor) -> int:
 def multiply(function: Int, product: Product) -> None:
     """`function` is the kernel's parameter that was given `MULTIPLY`."""
     sums, left, right, *sizes, ahead = product
-    both = [*((rows.start.address, rows.pitch) for rows in ahead), (0, 0), (0, 0)]
+    hints: list[Integer] = [word for rows in ahead for word in (rows.start.address, rows.pitch)]
     addresses = (sums.address, left.start.address, left.pitch, right.address)
-    tracing.call_address(function, *addresses, *sizes, *both[0], *both[1])
+    tracing.call_address(function, *addresses, *sizes, *hints, *[0] * (4 - len(hints)))
 
 
 def _multiply(sums: Int, left: Int, pitch: Int, right: Int, *others: Int) -> None:

@@ -105,10 +105,8 @@ def work(stencil: Stencil, cpu: Cpu) -> dict[str, float]:
     # Pixels that lie a large power of 2 apart compete for a few of the cache's sets.
     pitch = params.spacing * params.source.col_stride * torch.float32.itemsize
     amounts = {"tiles": tiles, "vectors": products, "loads": loads}
-    return amounts | {
-        "colliding loads": loads * (pitch % 1024 == 0),
-        "weights": channels * stencil.taps,
-    }
+    amounts["colliding loads"] = loads * (pitch % 1024 == 0)
+    return {**amounts, "weights": channels * stencil.taps}
 
 
 def plan(stencil: Stencil, cpu: Cpu, *buffers: Any) -> Plan:
@@ -118,17 +116,13 @@ def plan(stencil: Stencil, cpu: Cpu, *buffers: Any) -> Plan:
     packed = Buffer.flat("packed filters", size, torch.float32, source.layout.device)
     weight = in_layout(packing := Plan(), weight, weight.layout.contiguous)
     lines = Extent(stencil.taps // form.taps, 1, form.taps)
-    order, kind = (
-        FiltersParams(weight, packed, channels, 1, lines, 1, 1),
-        stencil.pass_ == Pass.DGRAD,
-    )
+    order = FiltersParams(weight, packed, channels, 1, lines, 1, 1)
+    kind = (lanes, stencil.pass_ == Pass.DGRAD)
     threads = min(_threads(stencil, cpu), params.tasks)
-    packing.append(
-        Program(filters.pack_filters, FiltersParams, (lanes, kind)).launch(threads, order)
-    )
+    packing.append(Program(filters.pack_filters, FiltersParams, kind).launch(threads, order))
     params = Params._make((source, target, residual, packed, bias, *params[5:]))
     launch = Program(depthwise_in_place, Params, form).launch(threads, params)
-    return Plan([Derive(("depthwise in place", lanes, kind), packing, packed), launch])
+    return Plan([Derive(("depthwise in place", *kind), packing, packed), launch])
 
 
 def _threads(stencil: Stencil, cpu: Cpu) -> int:
@@ -146,22 +140,13 @@ def _arrange(stencil: Stencil, cpu: Cpu) -> tuple[Form, Params]:
     window = len(_uses(form)) * stencil.taps // cols.taps + stencil.taps
     most = max(_WINDOW_BYTES // (window * torch.float32.itemsize), 32)
     chunk, band = even_patch(target.channels, most, 16), even_patch(target.rows, _BAND)
-    tiles, bands = (
-        min(spacing, target.cols) * ceil_div(in_phase, width),
-        ceil_div(target.rows, band),
-    )
-    chunks = ceil_div(target.channels, chunk)
+    tiles = min(spacing, target.cols) * ceil_div(in_phase, width)
+    bands, chunks = ceil_div(target.rows, band), ceil_div(target.channels, chunk)
     units = target.samples * target.planes * bands * tiles * chunks
     slides = (Slide(a.taps, a.stride, a.dilation, a.padding) for a in stencil.axes[:2])
     views = (stencil.source.view, target, stencil.residual.view if stencil.residual else View())
-    cut = (
-        tiles,
-        band,
-        bands,
-        chunk,
-        chunks,
-        min(units, _TASKS_PER_THREAD * _threads(stencil, cpu)),
-    )
+    count = min(units, _TASKS_PER_THREAD * _threads(stencil, cpu))
+    cut = (tiles, band, bands, chunk, chunks, count)
     return form, Params._make((*[None] * 5, *views, *slides, cols.padding, spacing, *cut))
 
 
@@ -191,9 +176,8 @@ def depthwise_in_place(params: Params, form: Form) -> None:
                 rows = _taps_inside(params.rows, row, params.source.rows)
                 for start, count in Vector.cover(minimum(target.channels - first, params.chunk)):
                     corner = (sample, first + start, plane, row, col)
-                    _store(
-                        params, form, _sum(params, form, corner, count, planes, rows), corner, count
-                    )
+                    sums = _sum(params, form, corner, count, planes, rows)
+                    _store(params, form, sums, corner, count)
 
 
 def _taps_inside(slide: Any, place: Int, size: Integer) -> tuple[Int, Int]:

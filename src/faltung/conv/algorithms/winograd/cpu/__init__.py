@@ -80,17 +80,14 @@ def correlate(correlation: Correlation, cpu: Cpu, transformed: Buffer) -> Plan:
     addresses = Addresses(source, transformed, bias, residual, target, scratch, products.MULTIPLY)
     pitch = _slab_pitch(correlation, vectors * cpu.processor.lanes)
     others = (correlation.planes, correlation.tiles, correlation.bias_stride, pitch)
-    params = Params(addresses, sharing, *views, *others)
+    params = Params._make((addresses, sharing, *views, *others))
     return Plan([Program(kernel.winograd, Params, form).launch(threads, params)])
 
 
 def _share_out(correlation: Correlation, vectors: int, cpu: Cpu) -> Sharing:
     """The blocks and runs with which the busiest thread finishes first."""
-    outputs, tiles, lanes = (
-        correlation.filters.outputs,
-        correlation.tiles.total,
-        cpu.processor.lanes,
-    )
+    outputs, tiles = correlation.filters.outputs, correlation.tiles.total
+    lanes = cpu.processor.lanes
     rows, width = products.tile_rows(cpu.processor)[vectors], vectors * lanes
     depth = correlation.depth + -correlation.filters.inputs % lanes
     panels = ceil_div(outputs, width)

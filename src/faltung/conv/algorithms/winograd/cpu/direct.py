@@ -32,13 +32,10 @@ def sum_tile(
             for first in loop(0, view.channels, _STRETCH):
                 partial_sums = {output: Accumulator(Vector.zeros()) for output in outputs}
                 for input in loop(first, minimum(first + _STRETCH, view.channels)):
-                    places = (
-                        of_plane + (t * params.filter_pitch + input * width) for t in range(9)
-                    )
+                    offsets = (tap * params.filter_pitch + input * width for tap in range(9))
                     channel = sheet + input * view.channel_stride
-                    _add_patch(
-                        partial_sums, [each.load() for each in places], channel, view, seen, cols
-                    )
+                    filter = [(of_plane + offset).load() for offset in offsets]
+                    _add_patch(partial_sums, filter, channel, view, seen, cols)
                 for output, total in totals.items():
                     total.set(total.value + partial_sums[output].value)
         for (down, right), total in totals.items():

@@ -98,9 +98,8 @@ def winograd(params: Params, form: Form) -> None:
         first = task // sharing.runs * sharing.block
         tiles = minimum(params.tiles.total - first, sharing.block)
         for tile in loop(0, tiles):
-            _transform_patch(
-                params, form, first + tile, patches + tile * sharing.tile_pitch, levels + 2 * tile
-            )
+            patch = patches + tile * sharing.tile_pitch
+            _transform_patch(params, form, first + tile, patch, levels + 2 * tile)
         for number in tracing.share(panels, task % sharing.runs, sharing.runs):
             slabs = Pointer.at(params.addresses.filters) + number * SLABS * params.filter_pitch
             for element in loop(0, ELEMENTS):
@@ -119,9 +118,8 @@ def winograd(params: Params, form: Form) -> None:
                 store_all(of_filters, limits + within, width)
             panel = _Panel(number * width, slabs, limits)
             for tile in loop(0, tiles):
-                _finish_tile(
-                    params, form, first + tile, panel, sums + tile * width, levels + 2 * tile
-                )
+                of_tile = sums + tile * width
+                _finish_tile(params, form, first + tile, panel, of_tile, levels + 2 * tile)
 
 
 def _corner(params: Params, tile: Int) -> tuple[Int, ...]:
@@ -146,10 +144,9 @@ def _transform_patch(
         for first in loop(0, view.channels, lanes):
             source = _Channels.of(params, form, "source", sample, maximum(shown, 0), first)
             place = patches + (tap * view.channels + first)
+            loads = (source.load_whole, source.load_padded)
             with either(is_inside & (source.left >= lanes)) as branches:
-                for branch, load in zip(
-                    branches, (source.load_whole, source.load_padded), strict=True
-                ):
+                for branch, load in zip(branches, loads, strict=True):
                     with branch:
                         patch = (
                             [levels.note(y, x, load(row, col)) for y, row in enumerate(seen)]
@@ -158,8 +155,8 @@ def _transform_patch(
                         elements = transforms.along_both(transforms.of_patch, patch)
                         store_all(chain.from_iterable(elements), place, params.sharing.patch_pitch)
     halves = (top + TILE // 2 < params.target.rows, left + TILE // 2 < params.target.cols)
-    for place, level in enumerate(levels.peak_and_quiet(*halves)):
-        (noted + place).store_one(level)
+    for index, level in enumerate(levels.peak_and_quiet(*halves)):
+        (noted + index).store_one(level)
 
 
 class _Tile:
