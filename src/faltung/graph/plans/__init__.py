@@ -65,14 +65,11 @@ def _is_float32(node: Node) -> bool:
 
 def _replace(module: fx.GraphModule, run: list[Node], arenas: Arenas) -> None:
     inside = set(run)
-    read = dict.fromkeys(
-        each for node in run for each in node.all_input_nodes if each not in inside
-    )
-    inputs = [node for node in read if not nodes.is_constant(node)]
+    read = dict.fromkeys(each for node in run for each in node.all_input_nodes)
+    inputs = [node for node in read if node not in inside and not nodes.is_constant(node)]
     outputs = [node for node in run if node.users.keys() - inside]
-    module.add_module(
-        name := f"joined_{run[-1].name}", Joined(module, inputs, run, outputs, arenas)
-    )
+    name = f"joined_{run[-1].name}"
+    module.add_module(name, Joined(module, inputs, run, outputs, arenas))
     with module.graph.inserting_before(run[-1].next):
         call = module.graph.call_module(name, tuple(inputs))
         for index, old in enumerate(outputs):

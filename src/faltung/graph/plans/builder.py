@@ -85,9 +85,16 @@ class Builder:
                 self.plan.append(step)
             elif step.function is Tensor.copy_:
                 self.write(step.arguments[1], step.arguments[0])
-            else:  # Kernels will rely on the strides of what torch gives.
-                layouts = [result.layout for result in step.results]
-                self.plan.append(step._replace(function=_holding(step.function, layouts)))
+            else:
+                self._call(step)
+
+    def _call(self, call: Call) -> None:
+        """Torch gives new tensors, so one that is to be a part of a buffer is copied there."""
+        results = [*map(_whole, call.results)]
+        self.plan.append(Call(_holding(call.function, results), call.arguments, tuple(results)))
+        for result, wanted in zip(results, call.results, strict=True):
+            if result is not wanted:
+                self.write(result, wanted)
 
     def result(self, value: Any) -> Any:
         """A size, or a buffer that shares no memory with an input or with another result."""
@@ -98,11 +105,25 @@ class Builder:
         return value
 
 
-def _holding(function: Callable[..., Any], layouts: list[Operand]) -> Callable[..., Any]:
+def _whole(buffer: Buffer) -> Buffer:
+    """The buffer if it has all of its memory, or else a new one of its shape."""
+    if buffer.scratch and buffer.scratch.layout.bytes == buffer.layout.bytes:
+        return buffer
+    return Buffer.new(buffer.name, buffer.layout.without_gaps())
+
+
+def _holding(function: Callable[..., Any], results: list[Buffer]) -> Callable[..., Any]:
+    """Kernels rely on the strides of what torch gives, and views on the shape of its memory."""
+
+    def hold(result: Buffer, tensor: Tensor) -> Tensor:
+        memory = result.scratch.layout if result.scratch else result.layout
+        tensor = result.layout.holding(tensor)
+        return tensor if memory == result.layout else tensor.as_strided(*memory[:2])
+
     def run(*arguments: Any) -> Any:
-        results = function(*arguments)
-        if len(layouts) == 1:
-            return layouts[0].holding(results)
-        return layouts and tuple(map(Operand.holding, layouts, results))
+        tensors = function(*arguments)
+        if len(results) == 1:
+            return hold(results[0], tensors)
+        return results and tuple(map(hold, results, tensors))
 
     return run

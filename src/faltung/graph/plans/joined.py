@@ -18,6 +18,8 @@ from faltung.runtime.plan import Buffer
 from faltung.runtime.routes import Routes
 
 _CPU = torch.device("cpu")
+# Routes are found by tensors, and a run that starts from a constant may be given only sizes.
+_NO_TENSORS = (torch.ones(1, device=_CPU),)
 
 
 class Joined(torch.nn.Module):
@@ -49,9 +51,10 @@ class Joined(torch.nn.Module):
                 self._rules[copies[node].name] = rule
         graph.output(tuple(map(copy_of, outputs)))
         self.one_by_one, self._arenas, self._routes = fx.GraphModule(root, graph), arenas, Routes()
+        self._by_layouts = cache.Cache[Callable[..., Any]]()
 
     def forward(self, *given: Any) -> Any:
-        tensors = tuple([each for each in given if isinstance(each, Tensor)])
+        tensors = tuple([each for each in given if isinstance(each, Tensor)]) or _NO_TENSORS
         sizes = tuple([each for each in given if not isinstance(each, Tensor)])
         if (run := self._routes.find(sizes, tensors)) is None:
             run = self._route(given) if modes.are_plain(*tensors) else self.one_by_one.forward
@@ -59,26 +62,29 @@ class Joined(torch.nn.Module):
         return run(*given)
 
     def _route(self, given: tuple[Any, ...]) -> Callable[..., Any]:
+        """Routes also differ in torch's modes, as a check and a call do, but plans need not."""
+        layouts = tuple(Operand.of(each) if isinstance(each, Tensor) else each for each in given)
+        key = (layouts, cache.switches())
+        return self._by_layouts.get(key) or self._by_layouts.keep(key, self._build(layouts))
+
+    def _build(self, layouts: tuple[Any, ...]) -> Callable[..., Any]:
         machine = machines.describe(_CPU)
         if cache.is_disabled() or not isinstance(machine, machines.Cpu):
             return self.one_by_one.forward
-        arguments = {
-            f"input_{index}": Operand.of(each) if isinstance(each, Tensor) else None
-            for index, each in enumerate(given)
-        }
-        pairs = zip(arguments.items(), given, strict=True)
-        values = [Buffer(name, layout) if layout else size for (name, layout), size in pairs]
+        named = {f"input_{index}": each for index, each in enumerate(layouts)}
+        arguments = {name: x if isinstance(x, Operand) else None for name, x in named.items()}
+        values = [Buffer(name, each) if arguments[name] else each for name, each in named.items()]
         builder = Builder(machine, len(self.one_by_one.graph.find_nodes(op="call_module")) > 1)
         try:
             results = self._plan(builder, values)
         except Empty:
             return self.one_by_one.forward
         constants = {name: Operand.of(tensor) for name, tensor in builder.constants.items()}
-        run = executor.build(
-            builder.plan, constants | arguments, results, _CPU, arenas=self._arenas
-        )
+        buffers = [each for each in results if isinstance(each, Buffer)]
+        run = executor.build(builder.plan, constants | arguments, buffers, _CPU, None, self._arenas)
         run = functools.partial(run, *builder.constants.values())
-        return run if len(results) > 1 else lambda *given: (run(*given),)
+        tensors = run if len(buffers) > 1 else lambda *given: (run(*given),)
+        return tensors if buffers == results else functools.partial(_with_sizes, results, tensors)
 
     def _plan(self, builder: Builder, inputs: list[Any]) -> list[Any]:
         """Gives the buffers and sizes of the results."""
@@ -96,3 +102,8 @@ class Joined(torch.nn.Module):
             readers = [user for user in node.users if nodes.operation(user) != "sym_size"]
             values[node] = value if len(readers) == 1 else builder.stored(value)
         return [builder.result(values[node]) for node in output.args[0]]
+
+
+def _with_sizes(results: list[Any], run: Callable[..., Any], *given: Any) -> list[Any]:
+    tensors = iter(run(*given))
+    return [next(tensors) if isinstance(each, Buffer) else each for each in results]

@@ -14,7 +14,8 @@ from faltung.graph.linear import Linear
 from faltung.graph.norm_layers import NormLayer
 from faltung.graph.plans import tiles
 from faltung.graph.plans.builder import Builder, Pending
-from faltung.graph.plans.operators import Rule, view
+from faltung.graph.plans.copies import view
+from faltung.graph.plans.operators import Rule
 from faltung.runtime.plan import Buffer
 
 
@@ -38,9 +39,8 @@ def _convolve(layer: PreparedConv, builder: Builder, input: Any, *others: Any) -
 def _after(input: Any, image: Any, layer: PreparedConv, builder: Builder, *others: Any) -> Any:
     """`image` is the layout in which the layer sees its input."""
     problem = layer.problem(image, *(each and each.layout for each in others))
-    stage = tiles.Stage(
-        layer, problem, layer.algorithm(problem, builder.has_several_layers), others
-    )
+    algorithm = layer.algorithm(problem, builder.has_several_layers)
+    stage = tiles.Stage(layer, problem, algorithm, others)
     is_pending = isinstance(input, Pending) and not input.stored
     earlier = input.content if is_pending and isinstance(input.content, tiles.Chain) else None
     if earlier and earlier.takes(stage):
@@ -48,9 +48,8 @@ def _after(input: Any, image: Any, layer: PreparedConv, builder: Builder, *other
     else:
         chain = tiles.Chain(builder.stored(input).view(image), (stage,))
     if problem.epilogue.statistics is None:
-        return builder.checked(
-            Pending(problem.result, chain, functools.partial(tiles.plan, builder))
-        )
+        store = functools.partial(tiles.plan, builder)
+        return builder.checked(Pending(problem.result, chain, store))
     results = [Buffer.new(each.name, each.layout) for each in problem.results]
     tiles.plan(builder, chain, *results)
     return results

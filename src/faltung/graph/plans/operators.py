@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.fx import Node
 
@@ -14,41 +13,40 @@ from faltung.fusion import elementwise
 from faltung.fusion.activations import Activation
 from faltung.fusion.elementwise import Formula
 from faltung.graph import affine, nodes
-from faltung.graph.patterns import steps
-from faltung.graph.plans import pools
+from faltung.graph.patterns import norm_calls, steps
+from faltung.graph.plans import copies, pools
 from faltung.graph.plans.builder import Builder
-from faltung.runtime import torch_compat
-from faltung.runtime.layout import Operand
-from faltung.runtime.plan import Buffer
+from faltung.norm import Norm
+from faltung.runtime.torch_compat import FUNCTIONAL_BATCH_NORM
 
 Rule = Callable[..., Any]
-_VIEWS = ("permute", "transpose", "movedim", "t", "squeeze", "unsqueeze", "select", "slice")
-_VIEWS += ("narrow", "expand", "reshape", "flatten", "unflatten", "chunk", "split")  # type: ignore[assignment]
-_MOST_BUFFERS = 6  # in a formula that is still added to, which bounds the number of kernels
+# In a formula that is still added to, which bounds the number of kernels, and the length of each.
+_MOST_BUFFERS, _MOST_OPERATIONS = 6, 16
 
 
 def rule(node: Node) -> Rule | None:
     """For a node whose tensors are float32, and on a CPU."""
+    if node.target is norm_calls.pooled:
+        return _pooled_norm
     if not (name := nodes.operation(node)):
         return None
     given = nodes.arguments(node)
     if activation := steps.activation(node):
         return functools.partial(_activate, activation)
-    if name in elementwise.OPERATIONS and given.keys() <= {"self", "other", "alpha"}:
-        is_real = isinstance(given["other"], Node | int | float)
-        return functools.partial(_combine, name) if is_real and given.get("alpha", 1) == 1 else None
-    if name in _VIEWS and not nodes.overwrites(node):
-        return functools.partial(_view, node.target)
-    if name in ("contiguous", "alias", "detach") or (name == "dropout" and not given["train"]):
-        return lambda builder, input, *options, **more: input
+    if name in (*elementwise.OPERATIONS, "rsub") and given.keys() <= {"self", "other", "alpha"}:
+        is_plain = isinstance(given["other"], Node | int | float) and given.get("alpha", 1) == 1
+        combine = _subtract_from if name == "rsub" else functools.partial(_combine, name)
+        return combine if is_plain else None
+    if name == "square" or (name == "pow" and given.get("exponent") == 2):
+        return _square
     if name == "batch_norm" and (step := affine.step_into(node)):
         return functools.partial(_scale_and_shift, *(each.float() for each in step.affine))
-    if name in ("cat", "concat", "concatenate"):
-        return _concatenate if len({nodes.traced(t).dim() for t in given["tensors"]}) == 1 else None
-    if name.startswith("upsample_nearest") and (factors := given.get("scale_factors")):
-        are_whole = all(isinstance(each, float) and each.is_integer() for each in factors)
-        return functools.partial(_upsample, [*map(int, factors)]) if are_whole else None
-    return pools.rule(node)
+    last = nodes.only_user(node) if name == FUNCTIONAL_BATCH_NORM else None
+    if last and (step := affine.step_into(last)):  # It gives statistics too, which nothing reads.
+        norm = functools.partial(_scale_and_shift, *(each.float() for each in step.affine))
+        return lambda *given: [norm(*given)]
+    others: dict[str, Rule] = {"neg": _negate, "prelu": _prelu, "glu": _glu}
+    return others.get(name) or copies.rule(node) or pools.rule(node)
 
 
 def number_or_item(node: Node, first: Any, *others: Any) -> Any:
@@ -59,9 +57,8 @@ def number_or_item(node: Node, first: Any, *others: Any) -> Any:
 
 
 def _activate(activation: Activation, builder: Builder, input: Any, *_: Any, **more: Any) -> Any:
-    return builder.pending(
-        Formula.of(activation, _term(builder, input)), input.layout.without_gaps()
-    )
+    formula = Formula.of(activation, _term(builder, input))
+    return builder.pending(formula, input.layout.without_gaps())
 
 
 def _combine(name: str, builder: Builder, *given: Any, **more: Any) -> Any:
@@ -74,66 +71,50 @@ def _combine(name: str, builder: Builder, *given: Any, **more: Any) -> Any:
 
 def _term(builder: Builder, value: Any, shape: tuple[int, ...] | None = None) -> Any:
     """A formula that would be computed again for each element of a broadcast is stored first."""
-    formula = builder.formula(value)
-    if isinstance(formula, Formula) and (
-        len(elementwise.buffers(formula)) > _MOST_BUFFERS or shape not in (None, value.layout.shape)
-    ):
-        return builder.stored(value)
-    return formula
+    if not isinstance(formula := builder.formula(value), Formula):
+        return formula
+    is_long = len(elementwise.buffers(formula)) > _MOST_BUFFERS
+    is_long |= _operations(formula) > _MOST_OPERATIONS
+    return builder.stored(value) if is_long or shape not in (None, value.layout.shape) else formula
+
+
+def _operations(formula: Any) -> int:
+    """A term counts each time that it is used, so squaring doubles them."""
+    return 1 + sum(map(_operations, formula.terms)) if isinstance(formula, Formula) else 0
+
+
+def _subtract_from(builder: Builder, input: Any, other: Any, *_: Any, **more: Any) -> Any:
+    return _combine("sub", builder, other, input)
+
+
+def _square(builder: Builder, input: Any, *_: Any) -> Any:
+    return _combine("mul", builder, input, input)
+
+
+def _negate(builder: Builder, input: Any) -> Any:
+    return _combine("mul", builder, input, -1)
+
+
+def _prelu(builder: Builder, input: Any, slopes: Any) -> Any:
+    """One of the two sides is zero, so their difference is exact."""
+    dims, relu = len(input.layout.shape), Activation("relu")
+    slopes = copies.view(builder, slopes, "reshape", (-1, *[1] * (dims - 2)) if dims else ())
+    below = _combine("mul", builder, _activate(relu, builder, _negate(builder, input)), slopes)
+    return _combine("sub", builder, _activate(relu, builder, input), below)
+
+
+def _glu(builder: Builder, input: Any, dim: int = -1) -> Any:
+    values, gates = copies.view(builder, input, "chunk", 2, dim)
+    return _combine("mul", builder, values, _activate(Activation("sigmoid"), builder, gates))
+
+
+def _pooled_norm(builder: Builder, input: Any, mean: Any, scale: Any, shift: Any, norm: str) -> Any:
+    for name, term in (("sub", mean), ("mul", scale), ("add", shift)):
+        input = _combine(name, builder, input, term)
+    return pools.mean(True, builder, _activate(Norm.parse(norm).activation, builder, input))
 
 
 def _scale_and_shift(scale: Tensor, shift: Tensor, builder: Builder, input: Any, *_: Any) -> Any:
     shape = (-1, *[1] * (len(input.layout.shape) - 2))
     scaled = _combine("mul", builder, input, builder.constant(scale.view(shape)))
     return _combine("add", builder, scaled, builder.constant(shift.view(shape)))
-
-
-def _view(operator: Any, builder: Builder, input: Any, *args: Any, **kwargs: Any) -> Any:
-    """Torch finds its layout, from a tensor without data. A reshape may need a copy first."""
-
-    def views_of(buffer: Buffer) -> Any:
-        with torch_compat.without_dispatch_modes():
-            base = buffer.layout._replace(device=torch.device("meta")).empty()
-            results = operator(base, *args, **kwargs)
-        tensors = [results] if isinstance(results, Tensor) else results
-        if any(each.untyped_storage() is not base.untyped_storage() for each in tensors):
-            return views_of(builder.dense(buffer, channels_last=False))
-        layouts = (Operand.of(each)._replace(device=buffer.layout.device) for each in tensors)
-        offsets = (each.storage_offset() for each in tensors)
-        views = [builder.checked(view) for view in map(buffer.view, layouts, offsets)]
-        return views[0] if isinstance(results, Tensor) else views
-
-    return views_of(builder.stored(input))
-
-
-def view(builder: Builder, input: Any, name: str, *arguments: Any) -> Buffer:
-    """As the method of `Tensor` that has this name."""
-    return _view(getattr(Tensor, name), builder, input, *arguments)
-
-
-def _concatenate(builder: Builder, parts: list[Any], dim: int = 0) -> Buffer:
-    first, lengths = parts[0].layout, [part.layout.shape[dim] for part in parts]
-    axis, start = dim % len(first.shape), 0
-    shape = (*first.shape[:axis], sum(lengths), *first.shape[axis + 1 :])
-    is_last = len(shape) > 2 and any(part.layout.is_channels_last for part in parts)
-    order = (0, *range(2, len(shape)), 1) if is_last else tuple(range(len(shape)))
-    whole = Buffer.new("concatenation", first._replace(shape=shape).in_order(order))
-    for part, length in zip(parts, lengths, strict=True):
-        builder.write(builder.formula(part), whole.narrow(axis, start, length))
-        start += length
-    return whole
-
-
-def _upsample(factors: list[int], builder: Builder, input: Any, *_: Any, **more: Any) -> Buffer:
-    """A copy, in which each axis of the source is followed by one that it broadcasts along."""
-    source = builder.stored(input)
-    samples, channels, *size = source.layout.shape
-    shape = (samples, channels, *(n * factor for n, factor in zip(size, factors, strict=True)))
-    target = Buffer.new("upsampled", source.layout.dense(source.layout.is_channels_last, shape))
-    split = [n for pair in zip(size, factors, strict=True) for n in pair]
-    spread = (n for length in size for n in (length, 1))
-    builder.write(
-        view(builder, source, "view", (samples, channels, *spread)),
-        view(builder, target, "view", (samples, channels, *split)),
-    )
-    return target

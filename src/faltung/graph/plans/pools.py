@@ -16,11 +16,11 @@ from faltung.runtime.plan import Buffer
 
 
 def rule(node: Node) -> Callable[..., Buffer] | None:
-    given, source = nodes.arguments(node), node.all_input_nodes[0]
-    if (dims := nodes.traced(source).dim() - 2) not in (1, 2, 3) or node.all_input_nodes[1:]:
+    given, (source, *others) = nodes.arguments(node), map(nodes.traced, node.all_input_nodes)
+    if others or (dims := source.dim() - 2) not in (1, 2, 3):
         return None
     if steps.is_pool(node):
-        return functools.partial(_mean, given.get("keepdim", True))
+        return functools.partial(mean, given.get("keepdim", True))
     if not re.fullmatch(f"(max|avg)_pool{dims}d", name := nodes.operation(node)):
         return None
     divisor = given.get("divisor_override")
@@ -34,7 +34,7 @@ def rule(node: Node) -> Callable[..., Buffer] | None:
     return functools.partial(_pool, axes, given["ceil_mode"], divisor)
 
 
-def _mean(keeps_axes: bool, builder: Builder, input: Any, *_: Any, **more: Any) -> Buffer:
+def mean(keeps_axes: bool, builder: Builder, input: Any, *_: Any, **more: Any) -> Buffer:
     source = builder.dense(input, channels_last=True)
     samples, channels, *size = source.layout.shape
     shape = (samples, channels, *[1] * len(size) * keeps_axes)

@@ -92,17 +92,14 @@ def _plan_tile(builder: Builder, chain: Chain, target: Buffer, samples: range, r
         _plan_tile(builder, chain._replace(stages=tuple(earlier)), source, samples, read)
     else:
         source = _part(chain.source, samples, read)
-    before, after = (
-        (read.start - first, *geometry.before[1:]),
-        (end - read.stop, *geometry.after[1:]),
-    )
-    problem = stage.problem._replace(
-        geometry=geometry._replace(input_shape=shape, before=before, after=after)
-    )
+    before = (read.start - first, *geometry.before[1:])
+    after = (end - read.stop, *geometry.after[1:])
+    geometry = geometry._replace(input_shape=shape, before=before, after=after)
+    problem = stage.problem._replace(geometry=geometry)
     residual, *terms = stage.others
-    residual = residual and _part(
-        residual.view(residual.layout.broadcast(problem.result.shape)), samples, rows
-    )
+    if residual:
+        whole = residual.layout.broadcast(stage.problem.result.shape)
+        residual = _part(residual.view(whole), samples, rows)
     terms = [_part(term, samples, read) for term in terms]
     layouts: Any = iter([term.layout for term in terms])
     problem = problem.with_layouts(source.layout, target.layout)._replace(
