@@ -42,7 +42,8 @@ def rule(node: Node) -> Callable[..., Any] | None:
         return _pixel_shuffle if nodes.traced(node).dim() == 4 else None
     if name in ("slice_scatter", "select_scatter"):
         return functools.partial(_scatter, getattr(torch.ops.aten, name.removesuffix("_scatter")))
-    return {"stack": _stack, "constant_pad_nd": _fill_pad, "copy": _copy}.get(name)
+    others: dict[str, Any] = {"stack": _stack, "constant_pad_nd": _fill_pad, "copy": _copy}
+    return others.get(name)
 
 
 def view(builder: Builder, input: Any, name: str, *arguments: Any) -> Any:
@@ -61,7 +62,7 @@ def _view(operator: Any, builder: Builder, input: Any, *args: Any, **kwargs: Any
         if any(each.untyped_storage() is not base.untyped_storage() for each in tensors):
             return views_of(builder.dense(buffer, channels_last=False))
         layouts = (Operand.of(each)._replace(device=buffer.layout.device) for each in tensors)
-        offsets = (each.storage_offset() for each in tensors)
+        offsets = (int(each.storage_offset()) for each in tensors)
         views = [builder.checked(view) for view in map(buffer.view, layouts, offsets)]
         return views[0] if isinstance(results, Tensor) else views
 

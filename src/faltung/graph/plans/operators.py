@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 from torch.fx import Node
 
 from faltung.fusion import elementwise
@@ -40,10 +39,10 @@ def rule(node: Node) -> Rule | None:
     if name == "square" or (name == "pow" and given.get("exponent") == 2):
         return _square
     if name == "batch_norm" and (step := affine.step_into(node)):
-        return functools.partial(_scale_and_shift, *(each.float() for each in step.affine))
+        return functools.partial(_scale_and_shift, step.affine)
     last = nodes.only_user(node) if name == FUNCTIONAL_BATCH_NORM else None
     if last and (step := affine.step_into(last)):  # It gives statistics too, which nothing reads.
-        norm = functools.partial(_scale_and_shift, *(each.float() for each in step.affine))
+        norm = functools.partial(_scale_and_shift, step.affine)
         return lambda *given: [norm(*given)]
     others: dict[str, Rule] = {"neg": _negate, "prelu": _prelu, "glu": _glu}
     return others.get(name) or copies.rule(node) or pools.rule(node)
@@ -114,7 +113,7 @@ def _pooled_norm(builder: Builder, input: Any, mean: Any, scale: Any, shift: Any
     return pools.mean(True, builder, _activate(Norm.parse(norm).activation, builder, input))
 
 
-def _scale_and_shift(scale: Tensor, shift: Tensor, builder: Builder, input: Any, *_: Any) -> Any:
+def _scale_and_shift(step: affine.Affine, builder: Builder, input: Any, *_: Any) -> Any:
     shape = (-1, *[1] * (len(input.layout.shape) - 2))
-    scaled = _combine("mul", builder, input, builder.constant(scale.view(shape)))
-    return _combine("add", builder, scaled, builder.constant(shift.view(shape)))
+    scale, shift = (builder.constant(each.float().view(shape)) for each in step)
+    return _combine("add", builder, _combine("mul", builder, input, scale), shift)
