@@ -72,14 +72,17 @@ def test_the_route_without_kernels(layer):
         check(x, w, packs, **options)
 
 
-@pytest.mark.parametrize("product", [Product.WORDS, Product.ADDERS, Product.BYTES])
+@pytest.mark.parametrize("product", [Product.WORDS, Product.ADDERS, Product.BYTES, Product.LOOKUPS])
 def test_counts_past_a_byte_and_runs_past_the_longest(product):
     if product == Product.ADDERS and compiler.processor() != compiler.AVX512:
         pytest.skip("needs AVX512")
+    processor = compiler.AVX2 if product == Product.LOOKUPS else compiler.processor()
+    if product == Product.LOOKUPS and compiler.processor() not in (processor, compiler.AVX512):
+        pytest.skip("needs AVX2")
     x, w = signs(5, 33_000), signs(1100, 33_000)
     x[0], w[0], w[1] = 1, 1, -1
     with (
-        processors.running_as(compiler.processor()),
+        processors.running_as(processor),
         mock.patch.object(popcount.cpu, "choose_product", return_value=product),
     ):
         for rows in (x, x[:1]):

@@ -6,7 +6,7 @@ import functools
 import torch
 
 from faltung.binary.algorithms.popcount import operands
-from faltung.binary.algorithms.popcount.cpu import kernel, weights
+from faltung.binary.algorithms.popcount.cpu import kernel, lookups, weights
 from faltung.binary.algorithms.popcount.cpu.params import (
     GROUP,
     LONGEST_RUN,
@@ -27,13 +27,19 @@ from faltung.runtime.sizes import ceil_div, even_patch, round_up
 
 _LARGEST_BLOCK = 96  # pixels. Half as many cost layers of 64 and 128 channels 2 to 3%.
 _MOST_WINDOW_ITEMS = 2**16  # in a block, so that they stay in L2
+_FEWEST_PIXELS = 8  # for lookups, whose filters take twice the bytes
 _TASKS_PER_THREAD = 4
 _LEAST_SHARED_WORK = 100_000  # items times outputs; less takes about as long as waking the threads
 
 
-def choose_product(has_bits: bool) -> Product:
-    if not has_bits:
+def choose_product(problem: Problem) -> Product:
+    geometry = problem.geometry
+    if problem.floats is not None:
         return Product.FLOATS
+    signs = geometry.rows.taps * geometry.cols.taps * geometry.inputs
+    is_large = geometry.pixels >= _FEWEST_PIXELS and geometry.outputs > GROUP
+    if compiler.processor() == compiler.AVX2 and is_large and signs <= lookups.MOST_SIGNS:
+        return Product.LOOKUPS
     if compiler.vector_popcount():
         return Product.WORDS
     return Product.ADDERS if compiler.processor() == compiler.AVX512 else Product.BYTES
@@ -44,6 +50,8 @@ def choose_registers(product: Product, pixels: int, outputs: int) -> Registers:
     processor = compiler.processor()
     if product == Product.ADDERS:  # whose sums take four registers each
         return Registers(3 if pixels > 2 else 1, 1)
+    if product == Product.LOOKUPS:  # A vector of bytes has the outputs of four of words.
+        return Registers(2, 8 if ceil_div(outputs, 2 * GROUP) % 2 else 16)
     is_wide = processor.registers >= 32 and outputs > 2 * processor.lanes
     most_pixels = 6 if product == Product.FLOATS else 4  # Bits take two factors from each side.
     return Registers(most_pixels if pixels > 2 else 1, 4 if is_wide else 2)
@@ -66,6 +74,7 @@ def plan(problem: Problem, cpu: Cpu) -> tuple[Plan, operands.Form, operands.Form
     addresses = Addresses(
         channels=Channels(*map(buffers.pop, Channels._fields)),
         blank=outside.tobytes() * cols.taps * form.items,
+        tables=lookups.TABLES if form.product == Product.LOOKUPS else None,
         scratch=Buffer.flat("windows", threads * scratch, torch.int32, problem.device),
         **buffers,
     )
@@ -76,12 +85,12 @@ def plan(problem: Problem, cpu: Cpu) -> tuple[Plan, operands.Form, operands.Form
     steps += [program.launch(threads, Params(addresses, *axes, *sizes)), *conversion]
 
     panel = form.registers.vectors * cpu.processor.lanes
-    filters = ((problem.floats is None, panel), functools.partial(weights.filters, form, panel))
+    filters = ((form.product, panel), functools.partial(weights.filters, form, panel))
     return steps, filters, (panel, functools.partial(weights.tap_sums, form))
 
 
 def _form(problem: Problem) -> Form:
-    geometry, product = problem.geometry, choose_product(problem.floats is None)
+    geometry, product = problem.geometry, choose_product(problem)
     registers = choose_registers(product, geometry.pixels, geometry.outputs)
     return Form(
         product,

@@ -7,7 +7,7 @@ for each of its places.
 
 import torch
 
-from faltung.binary.algorithms.popcount.cpu import channels, epilogue, pairs, windows
+from faltung.binary.algorithms.popcount.cpu import channels, epilogue, lookups, pairs, windows
 from faltung.binary.algorithms.popcount.cpu.epilogue import Run
 from faltung.binary.algorithms.popcount.cpu.params import SUM_PITCH, Form, Params, Product
 from faltung.binary.algorithms.popcount.cpu.products import multiply
@@ -40,15 +40,23 @@ def _turn(params: Params, form: Form, first: Int, run: Run, turn: Int) -> None:
 
     for pixel in windows.pixels(params, first, end, *place):
         windows.gather(params, form, pixel, gathered + (pixel.number - first) * form.pitch)
+    by_lookups = form.product == Product.LOOKUPS
     if form.product != Product.FLOATS:  # Later, since a load would wait for stores that it spans.
-        for index in loop(0, end - first):
-            pairs.pair_window(form, gathered + index * form.pitch)
+        pair, step = (lookups.pair_windows, 2) if by_lookups else (pairs.pair_window, 1)
+        for index in loop(0, end - first, step):
+            pair(form, gathered + index * form.pitch)
 
     for output in loop(run.first, run.end, form.registers.vectors * current().lanes):
-        filters = Pointer.at(params.addresses.filters, item) + output * form.pitch
-        for tile in loop(0, end - first, form.registers.pixels):
-            tile_sums = sums + (tile * SUM_PITCH + output - run.first)
-            multiply(form, gathered + tile * form.pitch, filters, tile_sums)
+        filters = Pointer.at(params.addresses.filters, item) + output * form.pitch * (
+            1 + by_lookups
+        )
+        panel_sums = sums + (output - run.first)
+        if by_lookups:
+            tables = params.addresses.tables
+            lookups.multiply(form, tables, gathered, end - first, filters.address, panel_sums)
+        else:
+            for tile in loop(0, end - first, form.registers.pixels):
+                multiply(form, gathered + tile * form.pitch, filters, panel_sums + tile * SUM_PITCH)
 
     for pixel in windows.pixels(params, first, end, *place):
         line = (pixel.number - first) * SUM_PITCH - run.first

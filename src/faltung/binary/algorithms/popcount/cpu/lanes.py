@@ -8,7 +8,7 @@ from llvmlite import ir
 
 from faltung.runtime.cpu import compiler
 from faltung.runtime.cpu.simd import Pointer, splat
-from faltung.runtime.cpu.tracing import Integer, Value, call, current, operation, word
+from faltung.runtime.cpu.tracing import WORD, Int, Integer, Value, call, current, operation, word
 
 _BYTE, _INT32 = ir.IntType(8), ir.IntType(32)
 _TYPES = {torch.int32: _INT32, torch.float32: ir.FloatType()}
@@ -37,6 +37,35 @@ class Lanes(Value):
         truth_table = function(0b11110000, 0b11001100, 0b10101010) & 0xFF
         arguments = [*(operand.llvm for operand in operands), _INT32(truth_table)]
         return cls(call("llvm.x86.avx512.pternlog.d.512", arguments[0].type, *arguments))
+
+    @classmethod
+    def table_at(cls, address: Int) -> "Lanes":
+        """Its 16 bytes, in both halves of an AVX2 register."""
+        table = cls.load(Pointer.at(address, torch.int32), 4).llvm
+        twice = ir.VectorType(_INT32, 8)([0, 1, 2, 3] * 2)
+        return cls(current().builder.shuffle_vector(table, table, twice)).of_bits(8)
+
+    @staticmethod
+    def byte_at(address: Int) -> Int:
+        builder = current().builder
+        return Int(
+            builder.zext(builder.load(builder.inttoptr(address.llvm, _BYTE.as_pointer())), WORD)
+        )
+
+    def looked_up(self, indices: "Lanes") -> "Lanes":
+        """Of a table: its entry for each byte of `indices`."""
+        return Lanes(
+            call("llvm.x86.avx2.pshuf.b", self.llvm.type, self.llvm, indices.of_bits(8).llvm)
+        )
+
+    def of_bits(self, bits: int) -> "Lanes":
+        """The same register, as integers of this width."""
+        count = self._count * self.llvm.type.element.width // bits
+        return Lanes(current().builder.bitcast(self.llvm, ir.VectorType(ir.IntType(bits), count)))
+
+    def widened(self) -> "Lanes":
+        """From unsigned integers of fewer bits."""
+        return Lanes(current().builder.zext(self.llvm, ir.VectorType(_INT32, self._count)))
 
     def store(self, place: Pointer) -> None:
         builder = current().builder

@@ -17,9 +17,10 @@ import torch
 
 from faltung.binary.problem import Channels
 from faltung.runtime.axis import Axis
-from faltung.runtime.sizes import ceil_div
+from faltung.runtime.sizes import ceil_div, round_up
 
 GROUP = 32  # outputs whose bits make a word
+SUMMANDS = 3  # counts of a nibble each, whose sum still fits in a nibble
 LONGEST_RUN = 512
 SUM_PITCH = LONGEST_RUN + 16  # An odd number of cache lines spreads pixels over the cache's sets.
 
@@ -28,6 +29,7 @@ class Product(enum.Enum):
     WORDS = "a vector popcount"
     ADDERS = "full adders, and a popcount of bytes"
     BYTES = "a popcount of bytes"  # by a table of nibbles on x86
+    LOOKUPS = "tables of counts"
     FLOATS = "floats"
 
 
@@ -69,7 +71,9 @@ class Form(NamedTuple):
 
     @property
     def pitch(self) -> int:
-        """The items of a window or a filter. Those of bits are in the order of pairs.py."""
+        """The items of a window or a filter. Those of bits are as in pairs.py or lookups.py."""
+        if self.product == Product.LOOKUPS:
+            return round_up(self.depth, SUMMANDS)
         return self.depth if self.product == Product.FLOATS else 2 * self.pairs + 1
 
     @property
@@ -84,6 +88,7 @@ class Addresses(NamedTuple):
     source: Any
     blank: Any  # a row of taps outside the image
     filters: Any
+    tables: Any  # of lookups.py
     tap_sums: Any
     channels: Channels
     residual: Any

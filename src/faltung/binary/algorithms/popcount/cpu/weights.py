@@ -4,12 +4,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from faltung.binary.algorithms.popcount import operands
-from faltung.binary.algorithms.popcount.cpu import pairs
+from faltung.binary.algorithms.popcount.cpu import lookups, pairs
 from faltung.binary.algorithms.popcount.cpu.params import Form, Product
 from faltung.binary.bits import BitTensor
 
 
 def filters(form: Form, panel: int, bits: BitTensor) -> Tensor:
+    if form.product == Product.LOOKUPS:
+        return lookups.filters(form, panel, bits._words.flatten(1))
     if form.product == Product.FLOATS:
         items = bits.unpack().movedim(1, -1).flatten(1)
     else:
