@@ -74,7 +74,10 @@ def _chunk(
         return gradients + (sample * params.outputs + channel)
 
     for sample in loop(0, samples):
-        with either(params.output_channel_stride.equals(1)) as (are_adjacent, lie_apart):
+        with either(Int(tracing.word(params.output_channel_stride)).equals(1)) as (
+            are_adjacent,
+            lie_apart,
+        ):
             with are_adjacent:
                 for channel, count in Vector.cover(params.outputs):
                     in_output(channel, sample + _AHEAD).prefetch()
