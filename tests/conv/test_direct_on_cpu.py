@@ -253,6 +253,7 @@ def test_random_layers(on_threads, seed):
     [
         (Layer((8, 8)), "needs several input and output channels in a group"),
         (dense((8, 8), 3, 2, 2, dtype=torch.float64), "needs torch.float32 on cpu"),
+        (dense((3, 3), 3, 2**14, 2), "takes 1 to 131,072 values in a filter"),
     ],
 )
 def test_what_it_declines(layer, reason):

@@ -40,7 +40,7 @@ from faltung.runtime.sizes import ceil_div, even_patch, round_up
 
 # In floats. A block's windows, and its sums where they outlive a panel, each stay in L2.
 _MOST_WINDOWS, _MOST_SUMS, _SLAB = 96 * 1024, 64 * 1024, 1024
-_LONGEST_LINE = 2**20
+_MOST_TERMS = 2**17  # A longer sum in float32 would err by more than 1e-5 on data of one sign.
 # Pixels in a block. With a small one the sums stay in L1. A large one reads the filters less often,
 # which counts once those are too many for L2.
 _SMALL_BLOCK, _LARGE_BLOCK, _CACHED_FILTERS = 48, 240, 96 * 1024
@@ -57,8 +57,8 @@ def supports(problem: Problem, cpu: Cpu) -> Verdict:
     if geometry.groups > 1 and geometry.is_depthwise:
         return Verdict("needs several input and output channels in a group")
     channels = problem.source_shape[1] // geometry.groups
-    if not 0 < channels * max(geometry.filter_size) <= _LONGEST_LINE or 0 in geometry.weight_shape:
-        return Verdict(f"takes 1 to {_LONGEST_LINE:,} values in a row of a filter")
+    if channels * math.prod(geometry.filter_size) > _MOST_TERMS or 0 in geometry.weight_shape:
+        return Verdict(f"takes 1 to {_MOST_TERMS:,} values in a filter")
     if 0 in geometry.input_shape[2:]:
         return Verdict("needs a feature map that is not empty")
     return Verdict()
