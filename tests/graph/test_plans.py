@@ -14,6 +14,7 @@ from torch import fx, nn
 
 import faltung
 from faltung.conv import PreparedConv
+from faltung.graph import strides
 from faltung.graph.plans import joined, tiles
 from faltung.graph.plans.builder import Builder
 from faltung.runtime import executor, machines, memory
@@ -216,6 +217,15 @@ def test_a_result_of_torchs_may_be_part_of_a_buffer():
         builder.add(Plan([call]), {})
     result = executor.build(builder.plan, {"x": layout}, [whole], cpu)(x)
     torch.testing.assert_close(result, torch.stack([x[0].sin(), x[1].cos()]))
+
+
+@pytest.mark.parametrize("layers", [1, 2])
+def test_results_have_the_models_strides_without_a_copy_by_torch(layers, monkeypatch):
+    model, x = chain(*(nn.Conv2d(24, 24, 3) for _ in range(layers))), torch.randn(2, 24, 11, 13)
+    frozen = faltung.freeze(model, x)
+    monkeypatch.setattr(strides, "copy_with", None)
+    assert frozen(x).stride() == model(x).stride()
+    check(frozen, model, x)
 
 
 def test_results_are_their_own():

@@ -32,7 +32,9 @@ def blank(shape, layout="first"):
     return lay_out(torch.full(shape, torch.nan), layout)
 
 
-@pytest.mark.parametrize("shape", [(2, 19, 5, 7), (2, 3, 40, 90), (1, 1, 1, 1)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(2, 19, 5, 7), (2, 3, 40, 90), (1, 1, 1, 1), (1, 16, 4, 4), (3, 70, 9, 15)], ids=str
+)
 def test_a_copy_between_any_layouts_writes_only_its_target(shape):
     for source in LAYOUTS:
         for layout in ("first", "last", "sliced"):

@@ -20,7 +20,7 @@ from faltung.runtime.plan import Derive, Plan, Scratch
 from faltung.runtime.routes import Routes
 
 _NO_PROLOGUE = Prologue()
-# Amid ours, a kernel of torch's counts as this many times its estimate. It needs fresh pages for
+# In a plan, a kernel of torch's counts as this many times its estimate. It needs fresh pages for
 # its result, cuts the parallel region in two, and keeps its neighbours from running in tiles.
 _OUTSIDE_A_PLAN = 2.0
 
@@ -72,10 +72,10 @@ class PreparedConv(torch.nn.Module):
         for name in choice.rivals or [choice.algorithm]:
             select.build(name, problem, self._derived)
 
-    def algorithm(self, problem: Problem, has_neighbours: bool = False) -> str:
-        """That which is to run it, alone or in one plan with other layers."""
+    def algorithm(self, problem: Problem, in_a_plan: bool = False) -> str:
+        """That which is to run it, by itself or in the plan of a network."""
         name, _, estimates, _ = select.select(problem, may_time=True)
-        if name == "torch" and has_neighbours and estimates:
+        if name == "torch" and in_a_plan and estimates:
             estimates = estimates | {name: estimates[name] * _OUTSIDE_A_PLAN}
             name = min(estimates, key=estimates.__getitem__)
         self.algorithms[name] = None
@@ -83,7 +83,8 @@ class PreparedConv(torch.nn.Module):
 
     def plan(self, problem: Problem, algorithm: str) -> tuple[Plan, dict[str | Scratch, Tensor]]:
         """For a larger plan: the steps of a call, and the tensors for their weights."""
-        steps, weights = Plan(), dict[str | Scratch, Any](weight=self.weight, bias=self.bias)
+        steps = Plan()
+        weights: dict[str | Scratch, Any] = {"weight": self.weight, "bias": self.bias}
         for step in planner.plan(ALGORITHMS[algorithm], problem, machines.describe(problem.device)):
             if isinstance(step, Derive):
                 derive = functools.partial(_derive, step)

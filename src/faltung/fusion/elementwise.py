@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from faltung.fusion import transposing
 from faltung.fusion.activations import IDENTITY, Activation
 from faltung.fusion.languages import CPU
 from faltung.fusion.stages import Prologue
@@ -71,7 +72,10 @@ def launch(formula: Any, target: Buffer, cpu: Cpu) -> Launch:
     sources, shape = buffers(formula), target.layout.shape
     given = [*sources, target]
     layouts = [each.layout.broadcast(shape) for each in given]
-    sizes, *strides = zip(*_axes(layouts, cpu), strict=True)
+    axes, most = _axes(layouts, cpu), cpu.threads_for(math.prod(shape) * _WORK_OF_AN_ELEMENT)
+    if isinstance(formula, Buffer) and transposing.takes(axes):
+        return transposing.launch(formula, target, axes, most)
+    sizes, *strides = zip(*axes, strict=True)
     col_strides = tuple(min(each[-1], _APART) for each in strides)
     widest = _TRANSPOSED_COLS if _APART in col_strides and sizes[-2] > 1 else _TASK_ELEMENTS
     cols = even_patch(sizes[-1], max(widest, _TASK_ELEMENTS // sizes[-2]), CACHE_LINE_FLOATS)
@@ -80,9 +84,8 @@ def launch(formula: Any, target: Buffer, cpu: Cpu) -> Launch:
     places = (word for pair in zip(given, strides, strict=True) for word in (pair[0], *pair[1]))
     words: tuple[Any, ...] = (*sizes, *places)
     form = Form(_numbered(formula, sources), len(sizes) - 2, col_strides)
-    threads = min(cpu.threads_for(math.prod(shape) * _WORK_OF_AN_ELEMENT), count)
     params = Params(count, rows, cols, words)
-    return Program(elementwise, Params, form).launch(threads, params)
+    return Program(elementwise, Params, form).launch(min(most, count), params)
 
 
 def takes(layout: Operand) -> bool:

@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from faltung.runtime import memory
+from faltung.fusion import elementwise
+from faltung.runtime import cache, executor, machines, memory, modes, torch_compat
+from faltung.runtime.layout import Operand
+from faltung.runtime.plan import Buffer, Plan
 
 Forward = Callable[..., Sequence[Any]]  # gives the leaves of the output
 Layout = tuple[int, torch.Size, tuple[int, ...]]  # a leaf's index, shape and strides
@@ -70,4 +73,16 @@ def _restrided(tensor: Tensor, shape: torch.Size, strides: tuple[int, ...]) -> T
     axes = zip(tensor.shape, tensor.stride(), strides, strict=True)
     if all(size == 1 or old == new for size, old, new in axes):
         return tensor.as_strided(tensor.shape, strides)
-    return copy_with(tensor, strides)
+    has_kernel = tensor.is_cpu and modes.are_plain(tensor) and not torch_compat.dispatch_modes()
+    return (_copy(Operand.of(tensor), strides) if has_kernel else copy_with)(tensor, strides)
+
+
+@cache.cached
+def _copy(layout: Operand, strides: tuple[int, ...]) -> Callable[[Tensor, Any], Tensor]:
+    """On a CPU, our kernel changes the format several times as fast as torch's."""
+    source, target = Buffer("source", layout), Buffer("target", layout._replace(strides=strides))
+    machine, is_dense = machines.describe(layout.device), target.layout.is_contiguous
+    if not (isinstance(machine, machines.Cpu) and elementwise.takes(layout) and is_dense):
+        return copy_with
+    plan = Plan([elementwise.launch(source, target, machine)])
+    return executor.build(plan, {"source": layout, "strides": None}, [target], layout.device)

@@ -114,7 +114,7 @@ Step = Launch | Call | Derive
 class Plan(list[Step]):
     def bind(self, **buffers: Buffer) -> "Plan":
         """The same steps, with other buffers in the place of the named arguments and results."""
-        return self.moved(dict[str | Scratch, Buffer](**buffers))
+        return self.moved(dict(buffers.items()))
 
     def moved(self, buffers: Mapping[str | Scratch, Buffer]) -> "Plan":
         """The same steps, with each `memory` that is a key starting at that buffer instead."""

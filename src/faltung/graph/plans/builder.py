@@ -30,8 +30,9 @@ class Pending:
 
 
 class Builder:
-    def __init__(self, cpu: Cpu, has_several_layers: bool) -> None:
-        self.cpu, self.has_several_layers = cpu, has_several_layers
+    def __init__(self, cpu: Cpu, is_lone: bool) -> None:
+        """`is_lone` if the run has one layer, and only the model's caller reads its results."""
+        self.cpu, self.is_lone = cpu, is_lone
         self.plan, self.constants = Plan(), dict[str, Tensor]()
         self._results: set[Any] = set()
 

@@ -51,6 +51,9 @@ class Joined(torch.nn.Module):
                 self._rules[copies[node].name] = rule
         graph.output(tuple(map(copy_of, outputs)))
         self.one_by_one, self._arenas, self._routes = fx.GraphModule(root, graph), arenas, Routes()
+        readers = {user for node in outputs for user in node.users} - {*run}
+        is_last = all(reader.op == "output" for reader in readers)
+        self._is_lone = is_last and len(graph.find_nodes(op="call_module")) == 1
         self._by_layouts = cache.Cache[Callable[..., Any]]()
 
     def forward(self, *given: Any) -> Any:
@@ -74,7 +77,7 @@ class Joined(torch.nn.Module):
         named = {f"input_{index}": each for index, each in enumerate(layouts)}
         arguments = {name: x if isinstance(x, Operand) else None for name, x in named.items()}
         values = [Buffer(name, each) if arguments[name] else each for name, each in named.items()]
-        builder = Builder(machine, len(self.one_by_one.graph.find_nodes(op="call_module")) > 1)
+        builder = Builder(machine, self._is_lone)
         try:
             results = self._plan(builder, values)
         except Empty:

@@ -39,7 +39,10 @@ def _convolve(layer: PreparedConv, builder: Builder, input: Any, *others: Any) -
 def _after(input: Any, image: Any, layer: PreparedConv, builder: Builder, *others: Any) -> Any:
     """`image` is the layout in which the layer sees its input."""
     problem = layer.problem(image, *(each and each.layout for each in others))
-    algorithm = layer.algorithm(problem, builder.has_several_layers)
+    if builder.is_lone and not image.is_channels_last:
+        # No layer would gain from channels last, and the caller would get a copy turned back.
+        problem = problem.with_layouts(problem.source, problem.result.dense(channels_last=False))
+    algorithm = layer.algorithm(problem, True)
     stage = tiles.Stage(layer, problem, algorithm, others)
     is_pending = isinstance(input, Pending) and not input.stored
     earlier = input.content if is_pending and isinstance(input.content, tiles.Chain) else None

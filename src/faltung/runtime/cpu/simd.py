@@ -120,6 +120,21 @@ class Vector(Value):
         return values
 
 
+def transposed(rows: list[Vector]) -> list[Vector]:
+    """Of a square. Each step swaps the blocks that lie off the diagonals of larger blocks."""
+    lanes, values = len(rows), [row.llvm for row in rows]
+    for size in (2**step for step in range(lanes.bit_length() - 1)):
+        upper = [n + (lanes - size) * bool(n & size) for n in range(lanes)]
+        orders = [_integers(upper), _integers([n + size for n in upper])]
+        values = [
+            current().builder.shuffle_vector(
+                values[n & ~size], values[n | size], orders[n & size > 0]
+            )
+            for n in range(lanes)
+        ]
+    return [*map(Vector, values)]
+
+
 class Mask(Value):
     """A truth value for each lane."""
 
