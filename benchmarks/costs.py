@@ -71,6 +71,8 @@ def contests(path: Path) -> list[Contest]:
             for layout in LAYOUTS:
                 problems[layout, FROZEN] = problems[layout, Pass.FPROP]._replace(mode=Mode.FROZEN)
             problem = problems[row["layout"], row["step"]]
+            if device != "cpu" and problem.geometry.dims == 1 and problem.result.is_channels_last:
+                continue  # The peer transposes these, where our "torch" gives cuDNN an image's row.
             new = Contest(layer, problem, machine, {"torch": row["peer_time"] * 1e6})
             found.setdefault(problem, new).times.setdefault(row["algorithm"], row["time"] * 1e6)
     return list(found.values())

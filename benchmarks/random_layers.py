@@ -76,6 +76,8 @@ def _depthwise(draw: random.Random) -> Layer:
     )
     if channels == 1:
         return layer._replace(taps=min(taps, 7), outputs=draw.choice((1, 8, 32, 64)))
+    if layer.dilation > 1 and taps <= 5:
+        layer = layer._replace(dilation=draw.choice((2, 2, 4, 6, 12)))
     channels *= draw.choice((1, 3)) * (4 if len(size) == 1 else 1)
     return layer._replace(
         input_shape=(1, channels, *size), taps=taps, multiplier=draw.choice((1,) * 8 + (2, 4))

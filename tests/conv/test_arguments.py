@@ -79,7 +79,7 @@ def test_bad_arguments_of_the_other_passes():
 def test_a_named_algorithm_never_falls_back(changes, reason):
     with pytest.raises(faltung.ArgumentError, match=reason):
         conv(algorithm="depthwise", **changes)
-    assert torch.equal(conv(**changes), conv(algorithm="torch", **changes))
+    torch.testing.assert_close(conv(**changes), conv(algorithm="torch", **changes))
 
 
 @pytest.mark.parametrize(

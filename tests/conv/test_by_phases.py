@@ -2,7 +2,7 @@ import pytest
 import torch
 from helpers import Layer, assert_close, lay_out
 
-from faltung.conv import reference
+from faltung.conv import reference, select
 from faltung.conv.algorithms.vendor import phases
 from faltung.conv.problem import Pass
 from faltung.fusion.activations import Activation
@@ -14,6 +14,7 @@ SOME = {"groups": 1, "outputs": 5}
 def prepared(monkeypatch):
     """The problems that were restated, however small."""
     problems, dgrad = [], phases.dgrad
+    monkeypatch.setattr(select, "ALGORITHMS", {"torch": select.ALGORITHMS["torch"]})
     monkeypatch.setattr(phases, "_FEWEST_MULTIPLY_ADDS", 1)
     monkeypatch.setattr(phases, "dgrad", lambda *given: problems.append(given[0]) or dgrad(*given))
     return problems

@@ -89,9 +89,10 @@ def test_sizes_become_dynamic_and_our_kernels_stay_in_the_graph(device):
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
     forward, backward = (str(graph.graph) for graph in graphs[2:])
     torchs = forward.count("aten.convolution.default")
-    assert torchs == 1 or device == "cuda"  # where the dense layer may be ours too
+    assert torchs <= 1  # The dense layer may go either way, and on a CPU its wgrad is torch's.
     assert forward.count("faltung.convolution_kernel") == 3 - torchs
-    assert backward.count("faltung.convolution_kernel") == 6 - 2 * torchs
+    torchs_gradients = 2 if torchs else backward.count("aten.convolution_backward.default")
+    assert backward.count("faltung.convolution_kernel") == 6 - torchs_gradients >= 4
 
 
 @pytest.mark.filterwarnings("ignore:faltung..convolution_kernel. an autograd kernel")

@@ -341,7 +341,7 @@ def test_ptxas_keeps_products_in_flight(name):
     [
         ({}, "sm_80", r"needs a Hopper GPU \(sm_90\), not sm_80"),
         ({}, "sm_100", "not sm_100"),
-        ({}, None, "not a CPU"),
+        ({}, None, "needs torch.float32 on cpu"),
         ({"groups": 2}, "sm_90", "needs one group"),
         ({"inputs": 520}, "sm_90", "takes 1 to 512 channels"),
         ({"taps": 13, "padding": 6}, "sm_90", "up to 128 taps"),

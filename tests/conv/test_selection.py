@@ -147,7 +147,7 @@ def test_an_unknown_card_keeps_depthwise_where_a_dense_kernel_would_win(monkeypa
 
 def test_times_replace_the_estimates_in_training_too(monkeypatch):
     tensors = on_a_gpu((64, 64, 56, 56), (64, 64, 3, 3), requires_grad=True)
-    monkeypatch.setattr(select, "_PLAUSIBLE", 100)
+    monkeypatch.setattr(select, "_USUALLY_PLAUSIBLE", 100)
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         assert "first call times" in str(faltung.explain(faltung.conv2d, *tensors))
         for ours, expected in ((100, "implicit_gemm"), (999, "torch")):

@@ -1,5 +1,6 @@
 """Networks to freeze, and comparing them with what they were frozen from."""
 
+import re
 from unittest import mock
 
 import torch
@@ -10,6 +11,7 @@ from torch.utils import _pytree as pytree
 import faltung
 from faltung.bench.nets import settle_batch_norms
 from faltung.conv import PreparedConv, reference
+from faltung.graph.plans.joined import Joined
 
 
 class Network(nn.Module):
@@ -87,10 +89,14 @@ def counting(module, name):
 def fused_calls(function, *inputs):
     """How many fused layers run in a second call, which has no checks."""
     function(*inputs)
-    real = PreparedConv.forward
-    with mock.patch.object(PreparedConv, "forward", autospec=True, side_effect=real) as forward:
+    with watching(PreparedConv) as alone, watching(Joined) as plans:
         function(*inputs)
-    return forward.call_count
+    joined = (layer for call in plans.call_args_list for layer in call.args[0].modules())
+    return alone.call_count + sum(isinstance(layer, PreparedConv) for layer in joined)
+
+
+def watching(kind):
+    return mock.patch.object(kind, "forward", autospec=True, side_effect=kind.forward)
 
 
 def assert_same(frozen, model, *inputs, limit=1e-5, **named):
@@ -118,5 +124,6 @@ def checked_freeze(model, *shapes, device="cpu", limit=1e-5, **options):
 
 def steps(frozen):
     """The middle column of the printed table."""
-    rows = [line.split("  ") for line in repr(frozen).splitlines()[1:] if "unchanged:" not in line]
+    lines = repr(frozen).splitlines()[1:]
+    rows = [line.split("  ") for line in lines if not re.match("  (unchanged|on our .*):", line)]
     return [[cell.strip() for cell in row if cell.strip()][1] for row in rows]

@@ -17,8 +17,8 @@ from torch import manual_seed, nn
 from torch.compiler import is_compiling
 
 import faltung
-from faltung.conv import PreparedConv
 from faltung.graph import capture, eager
+from faltung.graph.plans.joined import Joined
 
 SHAPE = (2, 4, 8, 8)
 SIZE_QUESTIONS = {
@@ -135,7 +135,7 @@ def test_values_may_be_validated_outside_a_capture():
 
 def test_a_wrong_fusion_is_not_run(monkeypatch):
     model, input = nn.Sequential(conv(), nn.ReLU()), torch.randn(SHAPE)
-    monkeypatch.setattr(PreparedConv, "forward", lambda _, input, residual: input.relu())
+    monkeypatch.setattr(Joined, "forward", lambda _, input: [input.relu()])
     with pytest.warns(RuntimeWarning, match="miss the model's result for 2x4x8x8"):
         frozen = faltung.freeze(model, input)
     assert_same(frozen, model, input)

@@ -12,6 +12,7 @@ from networks import Network, assert_same, checked_freeze, conv, counting
 from torch import nn
 
 import faltung
+from faltung.conv import select
 from faltung.graph import capture
 from faltung.runtime import derived
 
@@ -50,7 +51,8 @@ def test_any_batch_takes_few_captures_and_one_transform(example):
     assert sum(not call.args[0].is_mkldnn for call in transforms.call_args_list) == 2
 
 
-def test_onednn_never_packs_a_weight_twice_for_one_size(capfd):
+def test_onednn_never_packs_a_weight_twice_for_one_size(capfd, monkeypatch):
+    monkeypatch.setattr(select, "ALGORITHMS", {"torch": select.ALGORITHMS["torch"]})
     model = nn.Sequential(conv(256, 384, 1), nn.ReLU(), conv(384, 96, 3, stride=2))
     frozen = checked_freeze(model, (1, 256, 2, 2))
     inputs = [torch.randn(batch, 256, side, side) for batch, side in ((1, 2), (1, 7), (8, 28))]

@@ -183,12 +183,3 @@ def test_linear_layers_over_pixels_fuse_what_follows(gpu_kernels, monkeypatch):
     frozen = faltung.freeze(model.to(x), x)
     assert steps(frozen) == ["conv 1x1, gelu", "conv 1x1, scale, residual", "conv 1, relu"]
     assert_same(frozen, model, x.repeat(2, 1, 1, 1), limit=2e-3)
-
-
-def test_a_prologue_takes_one_pass_on_a_cpu(norm_passes):
-    x, weight, table = torch.randn(2, 4, 8, 8), torch.randn(6, 4, 3, 3), torch.randn(3, 2, 4, 1, 1)
-    prologue = Prologue(..., ..., shift=..., activation=Activation("silu"))
-    result = ConvLayer(weight, None, ConvOptions(1, 1, 1, 1), prologue)(x, None, *table)
-    source = F.silu((x.double() - table[0]) * table[1] + table[2])
-    assert reference.error(result, F.conv2d(source, weight.double(), padding=1)) < 1e-5
-    assert norm_passes == ["apply"]

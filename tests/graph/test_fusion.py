@@ -168,11 +168,11 @@ def test_convolutions_that_stay_as_they_are():
     assert "unchanged: conv2d (2), faltung::convolution" in repr(checked_freeze(model, SHAPE))
 
 
-def test_large_linear_layers_on_a_cpu():
+def test_linear_layers_on_a_cpu():
     layers = (nn.Linear(128, 300), nn.GELU(), nn.Linear(300, 128, bias=False), nn.Linear(128, 3))
     model = nn.Sequential(*layers)
     frozen = checked_freeze(model, (2, 5, 128))
-    assert steps(frozen) == ["linear, gelu", "linear"]
+    assert steps(frozen) == ["linear, gelu", "linear", "linear"]
     for shape in ((128,), (0, 128), (1, 128), (3, 4, 5, 128)):
         assert_same(frozen, model, torch.randn(shape))
     assert_same(frozen, model, torch.randn(2, 128, 5).mT)

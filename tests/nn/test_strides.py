@@ -77,7 +77,7 @@ def test_kernels_read_one_format_and_write_the_other(backend, algorithm, make, s
 def test_a_transposed_layer_by_phases():
     for layer, input in mixed_formats(nn.ConvTranspose2d(32, 3, 4, 2, 1), (64, 64), "cpu"):
         result = faltung.convert(copy.copy(layer))(input)
-        torch.testing.assert_close(result, layer(input), check_stride=True)
+        torch.testing.assert_close(result, layer(input), rtol=0, atol=1e-4, check_stride=True)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import faltung
+from faltung.conv.algorithms import direct
+from faltung.conv.verdict import Verdict
 from faltung.profiling import Profile
 from faltung.runtime import stopwatch
 
@@ -103,7 +105,8 @@ def test_explain_takes_methods_scripts_and_inference_mode():
 
 
 @pytest.mark.parametrize("backward", [False, True])
-def test_profile(device, backward):
+def test_profile(device, backward, monkeypatch):
+    monkeypatch.setattr(direct, "supports", lambda *_: Verdict("is left out"))
     found = faltung.profile(Network().to(device), image(device), gain=2.0, backward=backward)
     assert [layer.name for layer in found.layers] == ["grouped", "twice", "twice (call 2)", ""]
     first, padded, _, functional = found.layers

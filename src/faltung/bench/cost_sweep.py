@@ -116,7 +116,11 @@ def measure(layer: Layer, settings: Settings, only: Any = None) -> list[Row]:
 
 
 def _frozen(
-    labels: Any, problem: Problem, names: list[str], tensors: list[Any], settings: Settings
+    labels: tuple[str, str, str, str],
+    problem: Problem,
+    names: list[str],
+    tensors: list[Any],
+    settings: Settings,
 ) -> list[Row]:
     """With weights that are packed ahead, by torch too. The eager rows have checked the kernels."""
     problem = problem._replace(mode=Mode.FROZEN)

@@ -48,13 +48,13 @@ def measure(case: str, settings: Settings) -> list[Row]:
     """A row for each runtime. They take their input with its channels first, and so do we."""
     network, batch, _ = case.split("-")
     model, input = _model_and_input(network, int(batch), settings.quick)
-    calls = {
+    calls: dict[str, Run] = {
         "freeze": functools.partial(faltung.freeze(model, input), input),
         **peers(model, input),
     }
     expected = model(input[:1]).double()
     error = reference.error(calls["freeze"]()[:1], expected)
-    ours, *others = _in_turns([*calls.values()], 1 if settings.quick else _ROUNDS)
+    ours, *others = _in_turns(list(calls.values()), 1 if settings.quick else _ROUNDS)
     labels = (case, "x".join(map(str, input.shape)), "float32", "channels first")
     checked = ours if error <= nets.FLOAT32_ERROR else None
     return [

@@ -1,7 +1,7 @@
 """A frozen convolution, with one pass of ours for each stage that its kernel does not fuse.
 
-The planner would take one of torch's kernels for each term, and those that broadcast run at about
-half the speed of memory. A norm's pointwise kernel does a whole prologue or epilogue at once.
+On a GPU the planner would take one of torch's kernels for each term, and those that broadcast run
+at about half the speed of memory. A norm's pointwise kernel does a whole stage at once.
 """
 
 import functools
@@ -25,9 +25,8 @@ Run = Callable[..., Any]
 
 class ConvLayer(PreparedConv):
     def _inner(self, problem: Problem) -> Problem:
-        if not norm.has_kernels(self.weight):
+        if not (machines.has_gpu_kernels(problem.device) and norm.has_kernels(self.weight)):
             return problem
-
         parts = [*_parts(problem)]
         if len(parts) == 1 or 0 in problem.result.shape:
             return problem
@@ -53,10 +52,9 @@ class ConvLayer(PreparedConv):
 
 def _parts(problem: Problem) -> Iterator[Problem]:
     """What may be left to the convolution, if our passes do the rest."""
-    epilogues, residual = [problem.epilogue], problem.epilogue.residual
-    if machines.has_gpu_kernels(problem.device):  # On a CPU, torch's passes work in place.
-        epilogues += [problem.epilogue._replace(statistics=None)]
-        epilogues += [Epilogue()] * (residual is None or residual.shape == problem.result.shape)
+    epilogues = [problem.epilogue, problem.epilogue._replace(statistics=None)]
+    residual = problem.epilogue.residual
+    epilogues += [Epilogue()] * (residual is None or residual.shape == problem.result.shape)
     table = stages.operands(problem.prologue)
     is_norm = [*table] == ["mean", "scale", "shift"] and len({t.shape for t in table.values()}) == 1
     for epilogue in dict.fromkeys(epilogues):
