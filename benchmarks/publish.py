@@ -2,11 +2,12 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import costs
-import matplotlib.pyplot as plt
+import whole_models
+from tables import RESULTS, described, table
 
 from faltung.bench import local
 from faltung.bench.layer import LAYOUTS
@@ -15,11 +16,9 @@ from faltung.bench.results import Row
 from faltung.cli.terminal import duration
 from faltung.conv.problem import Pass
 
-RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parent.parent / "docs"
-CHARTED_LAYERS = 10
 GPU = "h200"
-# Each file is from one run of `faltung bench`.
+# Each file is from one machine, and each family in it from one run of `faltung bench`.
 DEVICES = {GPU: "a GPU", "epyc-avx512": "a CPU with AVX-512", "epyc-avx2": "a CPU with AVX2"}
 FAMILIES = {
     "depthwise": "Depthwise layers",
@@ -29,19 +28,19 @@ FAMILIES = {
     "nets": "Frozen networks",
     "binary": "Binary layers and networks",
     "rbm": "A CD-1 step of 3D ShapeNets",
-    "models": "Training steps",
     "filter": "Filters",
 }
 # The title, the file, and the family.
 SECTIONS = (
+    ("Layers of few channels on a GPU", "direct-h200", "dense"),
     *(
         (f"{subject} on {device}", name, family)
         for family, subject in FAMILIES.items()
         for name, device in DEVICES.items()
     ),
-    ("Binary layers and networks on a CPU held to AVX2", "binary-avx2", "binary"),
     ("A volume from disk to disk", "stream-cpu", "stream"),
 )
+RUNTIMES = ("runtimes-avx2", "runtimes-xeon")
 SWEEPS = {f"sweep-{taps}-h200": taps for taps in (3, 7, 15)}
 HEAD = """# Results
 
@@ -50,9 +49,10 @@ A speed-up below 1 is a loss, and "none" means that torch's kernel ran. float32 
 on both sides. TF32 is what PyTorch runs for float32 by default.
 
 Both sides of a row are always from one run. Some tables are still those of release 0.1.0: on the
-H200 the dense layers, frozen networks, binary layers, 3D ShapeNets, training steps and register
-tiles, and all those with AVX2. The EPYC with AVX-512 has a vector popcount. The CPUs are shared,
-and speed-ups there vary from run to run.
+H200 the dense layers other than those of few channels, frozen networks, binary layers, 3D ShapeNets
+and register tiles, and with AVX2 Winograd, 3D ShapeNets and filters. Those with AVX-512 lack the
+CPU's dense kernels and plans. That EPYC has a vector popcount. The CPUs are shared, and speed-ups
+there vary from run to run.
 """
 
 
@@ -65,16 +65,8 @@ def load(name: str, family: str = "") -> tuple[dict[str, str], list[Row]]:
     return record["machine"], rows
 
 
-def described(machine: dict[str, str]) -> str:
-    return ", ".join(f"{name} {value}" for name, value in machine.items())
-
-
 def times(row: Row) -> list[str]:
     return ["wrong" if row.time is None else duration(row.time), duration(row.peer_time)]
-
-
-def table(head: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
-    return "".join(f"| {' | '.join(line)} |\n" for line in (head, ["---"] * len(head), *lines))
 
 
 def layer_lines(rows: list[Row]) -> Iterator[list[str]]:
@@ -228,24 +220,28 @@ def section(title: str, name: str, family: str) -> Iterator[str]:
         yield table(head, lines)
 
 
-def draw_chart() -> None:
-    machine, rows = load(GPU, "depthwise")
-    best = [row for row in rows if (row.layout, row.step) == (BEST_LAYOUT, ALL_PASSES)]
-    charted = sorted(best[:CHARTED_LAYERS], key=lambda row: row.speedup or 0)
-    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "faltung", "font.size": 9})
-    figure, axes = plt.subplots(figsize=(7.5, 3), layout="constrained")
-    bars = axes.barh([row.case for row in charted], [row.speedup or 0 for row in charted])
-    axes.bar_label(bars, fmt="%.1fx", padding=3)
-    title = f"Speed-up over PyTorch: forward and both gradients, bfloat16, {machine['device']}"
-    axes.set(title=title, xticks=[])
-    axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.savefig(DOCS / "speed.svg", metadata={"Date": None})
+def runtimes_section() -> Iterator[str]:
+    yield "## Frozen networks beside ONNX Runtime and OpenVINO\n"
+    yield "`faltung bench nets --case '*-runtimes'`, in float32. An empty cell was not measured.\n"
+    peers = ("ONNX Runtime", "OpenVINO")
+    for name in RUNTIMES:
+        machine, rows = load(name)
+        lines = []
+        for case, group in itertools.groupby(rows, key=lambda row: row.case):
+            by_peer = {row.peer: row for row in group}
+            best = min(by_peer.values(), key=lambda row: row.peer_time)
+            theirs = (times(by_peer[peer])[1] if peer in by_peer else "" for peer in peers)
+            network = case.partition("-")[0]
+            lines.append([network, best.shape, times(best)[0], *theirs, best.speedup_text])
+        yield f"On {described(machine)}:\n"
+        yield table(("Network", "Input", "faltung", *peers, "Speed-up over the faster"), lines)
 
 
 if __name__ == "__main__":
     sweeps = (choice_section(), tile_sweep_section())
     models = map(real_models_section, ("GPU", "CPU"))
-    sections = (*models, *itertools.starmap(section, SECTIONS), *sweeps)
+    sections = (whole_models.section(), runtimes_section(), *models)
+    sections = (*sections, *itertools.starmap(section, SECTIONS), *sweeps)
     parts = [HEAD, *itertools.chain.from_iterable(sections)]
     (DOCS / "results.md").write_text("\n".join(parts))
-    draw_chart()
+    whole_models.draw_chart(DOCS / "speed.svg")
