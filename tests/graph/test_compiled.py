@@ -357,6 +357,14 @@ def fresh(request):
 
 @slow
 @pytest.mark.usefixtures("fresh")
+def test_it_makes_a_decorator_from_options():
+    model = conv()
+    assert_like_float64(model, faltung.compile(fullgraph=True)(model), maps())
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+@slow
+@pytest.mark.usefixtures("fresh")
 def test_one_graph_serves_all_sizes(device):
     model = u_net().to(device)
     run = faltung.compile(model, dynamic=True, fullgraph=True)

@@ -53,7 +53,7 @@ class Backend:
 backend = Backend()
 
 
-def compile(model: Any, **options: Any) -> Any:
+def compile(model: Any = None, **options: Any) -> Any:
     """`torch.compile(model, backend="faltung", **options)`, for training and for inference.
 
     Convolutions run on faltung's kernels where those are estimated to be faster, and take in the
@@ -62,6 +62,7 @@ def compile(model: Any, **options: Any) -> Any:
 
     Args:
         model: A module or a function. It is not changed, and the result shares its parameters.
+            Without one, the result is a decorator.
         options: Those of `torch.compile` other than `backend`, such as `mode`, `dynamic`,
             `fullgraph`, and Inductor's `options`.
 
@@ -73,7 +74,7 @@ def compile(model: Any, **options: Any) -> Any:
     >>> compiled = faltung.compile(model)
     >>> compiled(torch.randn(4, 3, 32, 32)).square().mean().backward()  # doctest: +SKIP
     """
-    if not callable(model):
+    if not (model is None or callable(model)):
         raise ArgumentError(f"model must be a module or a function, not {type(model).__name__}")
     if "backend" in options:
         raise ArgumentError("backend cannot be given, since faltung is the backend")
