@@ -193,8 +193,8 @@ def test_flat_floats_become_one_level(transforms, value, rounding, level):
 
 def test_a_box_of_integers_is_exact(transforms):
     line = random.integers(0, 2**16, 500).astype(np.uint16)
-    expected = by_windows(line, np.ones(33))[0] // 33
-    np.testing.assert_array_equal(ndimage.uniform_filter1d(line, 33), expected)
+    expected = by_windows(line, np.ones(13))[0] // 13
+    np.testing.assert_array_equal(ndimage.uniform_filter1d(line, 13), expected)
     assert transforms
 
 
@@ -265,9 +265,9 @@ def test_a_gaussian_in_float64_stays_symmetric(transforms):
 def test_the_choice_follows_the_cost(monkeypatch):
     made, make = [], spectral.Guarded
     monkeypatch.setattr(spectral, "Guarded", lambda w, *a: made.append(len(w)) or make(w, *a))
-    image = torch.rand(400, 400, requires_grad=True)
+    image = torch.rand(400, 400, dtype=torch.float64, requires_grad=True)
     for taps in (7, 63):
-        weights = torch.rand(taps, taps)
+        weights = torch.rand(taps, taps, dtype=torch.float64)
         result = ndimage.convolve(image, weights)
     (gradient,) = torch.autograd.grad(result[200, 200], image)
     assert made == [63, 63]

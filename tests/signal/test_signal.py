@@ -229,3 +229,10 @@ def test_bools_do_not_wrap_around():
 def test_refusals(call, message):
     with pytest.raises(faltung.ArgumentError, match=message):
         call()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_large_filter_of_an_image(mode):
+    image, weights = random.random((200, 310), np.float32), random.random((50, 61), np.float32)
+    expected = scipy.signal.fftconvolve(image.astype(float), weights.astype(float), mode)
+    np.testing.assert_allclose(signal.convolve(image, weights, mode), expected, rtol=2e-7)

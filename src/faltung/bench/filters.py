@@ -22,7 +22,7 @@ _QUICK_SHARE = 8  # of the first axis
 
 
 class Case(NamedTuple):
-    """A dense filter of `taps` along each axis, or else a Gaussian."""
+    """A dense filter of `taps` along each axis, or else a Gaussian or a box."""
 
     name: str
     shape: tuple[int, ...]
@@ -31,13 +31,15 @@ class Case(NamedTuple):
     dtype: torch.dtype = float32
     is_colour: bool = False
     mode: str = "nearest"
+    box: int = 0
 
     @property
     def axes(self) -> tuple[int, ...]:
         return tuple(range(len(self.shape) - self.is_colour))
 
     def __str__(self) -> str:
-        filter = f"filter {self.taps}" if self.taps else f"sigma {self.sigma}"
+        sizes = {"filter": self.taps, "box": self.box, "sigma": self.sigma}
+        filter = next(f"{kind} {size}" for kind, size in sizes.items() if size)
         return f"{'x'.join(map(str, self.shape))}, {filter}"
 
     def image(self, device: torch.device) -> torch.Tensor:
@@ -77,7 +79,8 @@ _CPU_CASES = (
             *(Case(f"{name}-gaussian-{sigma}", shape, sigma=sigma) for sigma in (1, 4)),
         )
     ),
-    *(Case(f"4096-{taps}x{taps}", (4096, 4096), taps) for taps in (31, 63, 127)),
+    *(Case(f"4096-{taps}x{taps}", (4096, 4096), taps) for taps in (21, 31, 45, 63, 127)),
+    *(Case(f"4096-box-{size}", (4096, 4096), box=size) for size in (3, 7, 15, 31, 101, 501)),
     Case("colour-gaussian-2", _4K, sigma=2, dtype=uint8, is_colour=True),
     Case("colour-3x3", _4K, 3, dtype=uint8, is_colour=True),
     Case("volume-3x3x3", (200, 200, 200), 3),
@@ -129,6 +132,8 @@ def _call(filters: Any, case: Case, image: Any, weights: Any) -> Call:
     if case.taps:
         weights = weights[..., None] if case.is_colour else weights
         return functools.partial(filters.correlate, image, weights, mode=case.mode)
+    if case.box:
+        return functools.partial(filters.uniform_filter, image, case.box, mode=case.mode)
     sigmas = [case.sigma for _ in case.axes] + [0] * case.is_colour
     return functools.partial(filters.gaussian_filter, image, sigmas, mode=case.mode)
 
@@ -152,6 +157,8 @@ def _cpu_peer(case: Case, image: Any, weights: Any) -> tuple[str, Call]:
     border = {"borderType": cv2.BORDER_REPLICATE}
     if case.taps:
         return "OpenCV", functools.partial(cv2.filter2D, image, -1, weights, **border)
+    if case.box:
+        return "OpenCV", functools.partial(cv2.blur, image, (case.box, case.box), **border)
     size = 2 * int(4 * case.sigma + 0.5) + 1
     return "OpenCV", functools.partial(cv2.GaussianBlur, image, (size, size), case.sigma, **border)
 

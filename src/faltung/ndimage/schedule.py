@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from faltung.ndimage import precision
-from faltung.ndimage.algorithms import direct
+from faltung.ndimage import precision, separation
+from faltung.ndimage.algorithms import box, direct
 from faltung.ndimage.algorithms.direct.stencil import MOST_CHANNELS, MOST_SPANS, SHORTEST_LINE
 from faltung.ndimage.precision import Arithmetic
 from faltung.ndimage.problem import Factor, Filter, Term
@@ -32,6 +32,8 @@ def make(filter: Filter, source: Operand, target: Operand) -> Schedule:
     for term in filter.terms:
         if arithmetic.has_pivots:
             term = tuple(factor.divided() for factor in term)
+        if len(term) == 1:
+            term = separation.separated(term[0], arithmetic)
         if len(term) == 1 and len(term[0].spans) > MOST_SPANS:
             chains += _split(term[0])
         elif len(term) > 1 and all(_commutes(factor, filter.cval) for factor in term):
@@ -99,6 +101,8 @@ def _product(
         return None
     taps = (len(rows.weights), len(cols.weights))
     if min(taps) == 1 or channels > MOST_CHANNELS:
+        return None
+    if box.is_long(rows, device) and box.is_long(cols, device):
         return None
     spans, divisor = rows.spans + cols.spans, rows.divisor * cols.divisor
     if not arithmetic.has_pivots or not (_is_derivative(rows) or _is_derivative(cols)):

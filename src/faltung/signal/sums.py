@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from faltung import ndimage, spectral
+from faltung.ndimage.algorithms import fused_fft
 from faltung.runtime import devices
 from faltung.runtime.axis import Axis
 from faltung.signal import fourier
@@ -20,6 +21,9 @@ def convolve(first: Tensor, second: Tensor, box: Box) -> Tensor:
     weights, source = sorted((second, first), key=Tensor.numel)
     if weights.numel() < spectral.FEWEST_TAPS or not _may_look_at_values(source.device):
         return by_filter(first, second, box)
+    is_image = source.is_cpu and source.dim() == 2 and source.dtype == torch.float32
+    if is_image and max(weights.shape) <= fused_fft.LONGEST_SIDE and weights.isfinite().all():
+        return by_filter(first, second, box)  # Filters have faster transforms for these.
     is_too_long = weights.numel() > _MOST_DIRECT_TAPS
     if not (is_too_long or _transforms_pay(source, weights, box)):
         return by_filter(first, second, box)

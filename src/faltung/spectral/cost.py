@@ -24,5 +24,8 @@ _CPU, _GPU = _Rates(6e5, 17, 0.02), _Rates(6e5, 0.1, 5e-5)
 def pays(tiling: Tiling, products: int, real: torch.dtype, device: torch.device) -> bool:
     """Direct sums would have so many `products`, of the type `real`."""
     rates = _CPU if device.type == "cpu" else _GPU
-    direct = rates.product * products * real.itemsize / 4
-    return rates.call + rates.element * tiling.elements < direct
+    return rates.call + rates.element * tiling.elements < direct_nanoseconds(products, real, device)
+
+
+def direct_nanoseconds(products: int, real: torch.dtype, device: torch.device) -> float:
+    return (_CPU if device.type == "cpu" else _GPU).product * products * real.itemsize / 4

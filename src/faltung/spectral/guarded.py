@@ -24,7 +24,7 @@ from faltung.spectral.overlap_save import Transform
 ERROR = 2**-48
 # A window is summed with its tile if it holds a value within this factor of the tile's largest.
 # Its error is then under half a digit of float32, or under 2e-11, of its own ‖w‖₁·max|x|.
-_RANGE, _RANGE_IN_FLOAT64 = 2**-23, 2**-10
+RANGE, _RANGE_IN_FLOAT64 = 2**-23, 2**-10
 _LARGEST_INTEGER = 2.0**64
 _LARGEST_EXACT_MAGNITUDE = 2.0**40  # of ‖w‖₁, which leaves a digit of the values 6 bits
 _EXTREME = 2.0**400  # Products of values and weights within this factor of 1 are safe in float64.
@@ -101,7 +101,7 @@ class Guarded:
 
     def _sum_of_floats(self, tile: Tensor, largest: float) -> tuple[Tensor, Tensor | None]:
         sums, error = self._sums(tile), ERROR * self._magnitude * largest
-        least = largest * (_RANGE_IN_FLOAT64 if self._keeps_float64 else _RANGE)
+        least = largest * (_RANGE_IN_FLOAT64 if self._keeps_float64 else RANGE)
         has_small_sums = float(sums.abs().amin()) < least * self._magnitude
         if has_small_sums:
             sums = F.hardshrink(sums, error)  # Their signs would be those of the error.

@@ -144,9 +144,12 @@ class Mask(Value):
 
     __and__, __or__ = operation("and_"), operation("or_")
 
-    def fails_anywhere(self) -> Bool:
+    def holds_everywhere(self) -> Bool:
         builder, bits = current().builder, ir.IntType(current().lanes)
-        return Bool(builder.icmp_signed("!=", builder.bitcast(self.llvm, bits), bits(-1)))
+        return Bool(builder.icmp_signed("==", builder.bitcast(self.llvm, bits), bits(-1)))
+
+    def fails_anywhere(self) -> Bool:
+        return Bool(current().builder.not_(self.holds_everywhere().llvm))
 
     def choose(self, if_true: Vector, if_false: Vector) -> Vector:
         return Vector(current().builder.select(self.llvm, if_true.llvm, if_false.llvm))

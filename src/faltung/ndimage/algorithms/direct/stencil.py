@@ -17,6 +17,7 @@ import torch
 from faltung.ndimage import precision
 from faltung.ndimage.precision import Arithmetic
 from faltung.ndimage.problem import Span
+from faltung.runtime import memory
 from faltung.runtime.axis import Axis
 from faltung.runtime.borders import Border
 from faltung.runtime.layout import Operand
@@ -131,12 +132,12 @@ class Stencil(NamedTuple):
 
 
 def arrange(
-    spans: tuple[Span, ...], source: Operand, target: Operand, order: tuple[int, ...]
+    spans: tuple[Span, ...], source: Operand, target: Operand, order: tuple[int, ...] = ()
 ) -> Grid | None:
-    """The grid, if the axes make one when taken in `order`. Filtered axes keep that order."""
+    """The grid, if the axes make one in `order`, or else the target's. Filtered axes keep that."""
     filtered = {span.axis: span for span in spans}
     runs: list[_Run] = []
-    for index in order:
+    for index in order or memory.axis_order(target.shape, target.strides):
         axis = Axis(source.shape[index], target.shape[index], border=_ANY_BORDER)
         run = _Run(axis, (source.strides[index], target.strides[index]))
         if span := filtered.get(index):

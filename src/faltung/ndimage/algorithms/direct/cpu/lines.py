@@ -3,19 +3,27 @@
 from typing import Any
 
 from faltung.ndimage import precision
-from faltung.ndimage.algorithms.direct.cpu.params import Params
 from faltung.ndimage.algorithms.direct.stencil import Scalars
 from faltung.ndimage.problem import Rounding
 from faltung.runtime.cpu import borders
 from faltung.runtime.cpu.simd import Pointer, Vector
-from faltung.runtime.cpu.tracing import Int, current, either, loop, maximum, minimum, select
+from faltung.runtime.cpu.tracing import (
+    Int,
+    Integer,
+    current,
+    either,
+    loop,
+    maximum,
+    minimum,
+    select,
+)
 
 
 def scalar(params: Any, name: str) -> Vector:
     return (Pointer.at(params.scalars) + Scalars._fields.index(name)).load_one()
 
 
-def read(params: Params, row: Pointer, left: Int, count: Int, line: Pointer) -> None:
+def read(params: Any, row: Pointer, left: Int, count: Int, line: Pointer) -> None:
     """Copies `count` elements of the padded row, from position `left`."""
     cols, channels, lanes = params.grid.cols, params.grid.channels, current().lanes
     first = minimum(maximum(-left, 0), count)
@@ -35,7 +43,7 @@ def read(params: Params, row: Pointer, left: Int, count: Int, line: Pointer) -> 
                 (line + index).store_one(scalar(params, "cval"))
 
 
-def fill(value: Vector, start: Int | int, stop: Int, line: Pointer) -> None:
+def fill(value: Vector, start: Integer, stop: Integer, line: Pointer) -> None:
     for index in loop(start, stop, current().lanes):
         (line + index).store(value)
 
