@@ -1,4 +1,4 @@
-"""Makes docs/results.md and docs/speed.svg from the files in benchmarks/results."""
+"""Makes docs/results.md and the charts in docs from the files in benchmarks/results."""
 
 import itertools
 import json
@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import costs
+import filter_sizes
+import matplotlib
 import whole_models
 from tables import RESULTS, described, table
 
@@ -18,7 +20,7 @@ from faltung.conv.problem import Pass
 
 DOCS = Path(__file__).parent.parent / "docs"
 GPU = "h200"
-# Each file is from one machine, and each family in it from one run of `faltung bench`.
+# Each file is from one machine, with the rows that `faltung bench` gave there.
 DEVICES = {GPU: "a GPU", "epyc-avx512": "a CPU with AVX-512", "epyc-avx2": "a CPU with AVX2"}
 FAMILIES = {
     "depthwise": "Depthwise layers",
@@ -50,9 +52,9 @@ on both sides. TF32 is what PyTorch runs for float32 by default.
 
 Both sides of a row are always from one run. Some tables are still those of release 0.1.0: on the
 H200 the dense layers other than those of few channels, frozen networks, binary layers, 3D ShapeNets
-and register tiles, and with AVX2 Winograd, 3D ShapeNets and filters. Those with AVX-512 lack the
-CPU's dense kernels and plans. That EPYC has a vector popcount. The CPUs are shared, and speed-ups
-there vary from run to run.
+and register tiles, and with AVX2 Winograd and 3D ShapeNets. Those with AVX-512 lack the CPU's dense
+kernels, its plans and its own Fourier transforms. That EPYC has a vector popcount. The CPUs are
+shared, and speed-ups there vary from run to run. Each filter with AVX2 is the median of three runs.
 """
 
 
@@ -244,4 +246,7 @@ if __name__ == "__main__":
     sections = (*sections, *itertools.starmap(section, SECTIONS), *sweeps)
     parts = [HEAD, *itertools.chain.from_iterable(sections)]
     (DOCS / "results.md").write_text("\n".join(parts))
+    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "faltung", "font.size": 9})
     whole_models.draw_chart(DOCS / "speed.svg")
+    machine, rows = load("epyc-avx2", "filter")
+    filter_sizes.draw_chart(machine["device"], rows, DOCS / "filter-sizes.svg")

@@ -63,7 +63,6 @@ def _costs(case: str) -> list[str]:
 
 
 def draw_chart(path: Path) -> None:
-    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "faltung", "font.size": 9})
     figure, both = plt.subplots(1, 2, figsize=(7.5, 2.6), sharex=True, layout="constrained")
     for axes, kind, title in zip(
         both, ("train:", "infer:"), ("Training", "Inference"), strict=True
