@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from faltung import ndimage, spectral
-from faltung.ndimage.algorithms import fused_fft
 from faltung.runtime import devices
 from faltung.runtime.axis import Axis
 from faltung.signal import fourier
@@ -14,6 +13,7 @@ from faltung.signal.problem import Box
 
 # That a filter of `ndimage` may have, and up to which its sums are float32.
 _MOST_DIRECT_TAPS, _MOST_FLOAT32_TAPS = 2**20, 2048
+_LONGEST_SIDE = 512  # of a 2D filter for which `ndimage` has faster transforms than these
 
 
 def convolve(first: Tensor, second: Tensor, box: Box) -> Tensor:
@@ -22,8 +22,8 @@ def convolve(first: Tensor, second: Tensor, box: Box) -> Tensor:
     if weights.numel() < spectral.FEWEST_TAPS or not _may_look_at_values(source.device):
         return by_filter(first, second, box)
     is_image = source.is_cpu and source.dim() == 2 and source.dtype == torch.float32
-    if is_image and max(weights.shape) <= fused_fft.LONGEST_SIDE and weights.isfinite().all():
-        return by_filter(first, second, box)  # Filters have faster transforms for these.
+    if is_image and max(weights.shape) <= _LONGEST_SIDE and weights.isfinite().all():
+        return by_filter(first, second, box)
     is_too_long = weights.numel() > _MOST_DIRECT_TAPS
     if not (is_too_long or _transforms_pay(source, weights, box)):
         return by_filter(first, second, box)

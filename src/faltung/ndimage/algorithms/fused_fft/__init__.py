@@ -28,14 +28,13 @@ from faltung.spectral import guarded
 
 # The sides of a transform, and the nanoseconds that each adds for an element, on an EPYC core.
 _RATES = {128: 1.6, 256: 1.8, 512: 2.2, 1024: 2.8}
-LONGEST_SIDE = max(_RATES) // 2  # of a filter
 _CALL, _SPECTRUM = 2e5, 15  # nanoseconds, and those for an element of the weights' transform
 
 
 def supports(factor: Factor, source: Operand, target: Operand, arithmetic: Arithmetic) -> bool:
     """Of what `fft` does. The two filtered axes must be the innermost, and a weight a fraction."""
     is_narrow = arithmetic.real == torch.float32 and not precision.is_integer(target.dtype)
-    if not is_narrow or len(factor.spans) != 2 or max(factor.shape) > LONGEST_SIDE:
+    if not is_narrow or len(factor.spans) != 2 or max(factor.shape) > max(_RATES) // 2:
         return False
     grid = arrange(factor.spans, source, target)
     if not (grid and grid.channels == factor.divisor == 1 and grid.cols.taps > 1):
