@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from faltung.runtime.cpu.compiler import CACHE_LINE_FLOATS, Program
-from faltung.runtime.cpu.simd import Pointer, transposed
+from faltung.runtime.cpu.simd import Pointer, store_transposed
 from faltung.runtime.cpu.tracing import Int, current, loop, minimum, tasks
 from faltung.runtime.plan import Buffer, Launch
 from faltung.runtime.sizes import ceil_div
@@ -57,5 +57,5 @@ def _tile(params: Params, matrix: Int, top: Int, left: Int) -> None:
     for col in loop(left, left + TILE, lanes):
         for row in loop(top, top + TILE, lanes):
             starts = (source + ((col + n) * params.source_pitch + row) for n in range(lanes))
-            for n, values in enumerate(transposed([start.load() for start in starts])):
-                (target + ((row + n) * params.target_pitch + col)).store(values)
+            places = [target + ((row + n) * params.target_pitch + col) for n in range(lanes)]
+            store_transposed([start.load() for start in starts], places)

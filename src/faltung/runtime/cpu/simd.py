@@ -120,8 +120,8 @@ class Vector(Value):
         return values
 
 
-def transposed(rows: list[Vector]) -> list[Vector]:
-    """Of a square. Each step swaps the blocks that lie off the diagonals of larger blocks."""
+def store_transposed(rows: list[Vector], places: list["Pointer"]) -> None:
+    """A square. Each step swaps the blocks that lie off the diagonals of larger blocks."""
     lanes, values = len(rows), [row.llvm for row in rows]
     for size in (2**step for step in range(lanes.bit_length() - 1)):
         upper = [n + (lanes - size) * bool(n & size) for n in range(lanes)]
@@ -132,7 +132,8 @@ def transposed(rows: list[Vector]) -> list[Vector]:
             )
             for n in range(lanes)
         ]
-    return [*map(Vector, values)]
+    for place, column in zip(places, values, strict=True):
+        place.store(Vector(column))
 
 
 class Mask(Value):

@@ -20,7 +20,7 @@ from faltung.ndimage.algorithms.direct.cpu import lines
 from faltung.ndimage.algorithms.direct.stencil import Grid, Size
 from faltung.ndimage.problem import Rounding
 from faltung.runtime.cpu import borders, tracing
-from faltung.runtime.cpu.simd import Pointer, Vector, transposed
+from faltung.runtime.cpu.simd import Pointer, Vector, store_transposed
 from faltung.runtime.cpu.tracing import Int, Integer, current, either, loop, maximum, minimum, when
 
 _Load = Callable[[Int], Vector]  # from a line across the axis, at an index
@@ -60,13 +60,11 @@ class Factors(NamedTuple):
 def box(params: Params, form: Form) -> None:
     grid, tasks = params.grid, params.tasks
     for number in tracing.tasks(grid.samples.length * tasks.planes * tasks.rows * tasks.cols):
-        line = number // tasks.cols
-        sheet = line // tasks.rows
-        sample, plane = sheet // tasks.planes, sheet % tasks.planes
+        sample, plane, row, col = tasks.locate(number)
         source = Pointer.at(params.source, form.source) + sample * grid.source.sample
         target = Pointer.at(params.target, form.target) + sample * grid.target.sample
         ends = source + plane * grid.source.plane, target + plane * grid.target.plane
-        corner = line % tasks.rows * params.task.rows, number % tasks.cols * params.task.cols
+        corner = row * params.task.rows, col * params.task.cols
         (_along_rows if form.is_innermost else _down_columns)(params, form, *ends, *corner)
 
 
@@ -122,8 +120,7 @@ def _along_rows(
         rows = [target + row(first + n) * grid.target.row for n in range(lanes)]
         for at in loop(0, whole, lanes):
             square = [(panel + ((at + n) * height + first)).load() for n in range(lanes)]
-            for start, values in zip(rows, transposed(square), strict=True):
-                (start + at).store(values)
+            store_transposed(square, [start + at for start in rows])
     for index in loop(0, height):
         for at in loop(whole, count):
             value = (panel + (at * height + index)).load_one()
@@ -140,8 +137,8 @@ def _fill_panel(
     for first in loop(0, height, lanes):
         rows = [row(first + n) + left for n in range(lanes)]
         for at in loop(before, before + inside, lanes):
-            for n, values in enumerate(transposed([(start + at).load() for start in rows])):
-                (panel + ((at + n) * height + first)).store(values)
+            places = [panel + ((at + n) * height + first) for n in range(lanes)]
+            store_transposed([(start + at).load() for start in rows], places)
     for step in loop(0, count - inside):
         at = tracing.select(step < before, step, step + inside)
         shown = borders.resolve((left + at) // channels, cols.size, cols.border)

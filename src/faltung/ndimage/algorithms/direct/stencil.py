@@ -38,6 +38,12 @@ class Size(NamedTuple):
     rows: int = 1
     cols: int = 1
 
+    def locate(self, number: Any) -> tuple[Any, Any, Any, Any]:
+        """The sample, plane, row and column of a block, where a sample has so many blocks."""
+        line = number // self.cols
+        sheet = line // self.rows
+        return sheet // self.planes, sheet % self.planes, line % self.rows, number % self.cols
+
 
 class Strides(NamedTuple):
     sample: int

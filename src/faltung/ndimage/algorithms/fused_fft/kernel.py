@@ -20,7 +20,7 @@ from faltung.ndimage.algorithms.direct.cpu import lines
 from faltung.ndimage.algorithms.direct.stencil import Grid, Size
 from faltung.runtime.cpu import borders, tracing
 from faltung.runtime.cpu.fourier import Strip
-from faltung.runtime.cpu.simd import Accumulator, Mask, Pointer, Vector, transposed
+from faltung.runtime.cpu.simd import Accumulator, Mask, Pointer, Vector, store_transposed
 from faltung.runtime.cpu.tracing import Int, Integer, current, either, loop, minimum, when
 
 SPARE_POINTS = 1  # after each strip of columns, which spreads them over the cache's sets
@@ -84,11 +84,9 @@ def overlap_save(params: Params, form: Form) -> None:
 
 class _Tile:
     def __init__(self, params: Params, form: Form, number: Int) -> None:
-        grid, tiles, step = params.grid, params.tiles, params.step
-        line = number // tiles.cols
-        sheet = line // tiles.rows
-        sample, plane = sheet // tiles.planes, sheet % tiles.planes
-        self.top, self.left = line % tiles.rows * step.rows, number % tiles.cols * step.cols
+        grid, step = params.grid, params.step
+        sample, plane, row, col = params.tiles.locate(number)
+        self.top, self.left = row * step.rows, col * step.cols
         self.rows = minimum(step.rows, grid.rows.length - self.top)
         self.cols = minimum(step.cols, grid.cols.length - self.left)
         self.read_rows = self.rows + grid.rows.taps - 1
@@ -149,11 +147,11 @@ class _Pair:
                     magnitudes = [*map(abs, square)]
                     poison.set(poison.value + sum(magnitudes[1:], magnitudes[0]))
                     largest.set(largest.value.maximum(functools.reduce(Vector.maximum, magnitudes)))
-                    _store_transposed(square, [self.strip.at(col + n, part) for n in lanes])
+                    store_transposed(square, [self.strip.at(col + n, part) for n in lanes])
             self.strip.transform(Pointer.at(self.params.col_twiddles))
             for col, part in self.squares():
                 square = [self.strip.at(col + n, part).load() for n in lanes]
-                _store_transposed(square, [self.columns(col).at(top + n, part) for n in lanes])
+                store_transposed(square, [self.columns(col).at(top + n, part) for n in lanes])
         return largest.value.reduce(Vector.maximum) + 0 * poison.value.reduce()
 
     def filter_columns(self) -> None:
@@ -176,12 +174,12 @@ class _Pair:
         for top in loop(0, self.params.step.rows, self.lanes):
             for col, part in self.squares():
                 square = [self.columns(col).at(top + n, part).load() for n in lanes]
-                _store_transposed(square, [self.strip.at(col + n, part) for n in lanes])
+                store_transposed(square, [self.strip.at(col + n, part) for n in lanes])
             self.strip.transform(Pointer.at(self.params.col_twiddles), is_inverse=True)
             for part, tile in enumerate(self.tiles):
                 for col in loop(0, tile.cols, self.lanes):
                     square = [self.strip.at(col + n, part).load() for n in lanes]
-                    _store_transposed(square, [self.line(n) + col for n in lanes])
+                    store_transposed(square, [self.line(n) + col for n in lanes])
                 whole = tile.cols // self.lanes * self.lanes
                 for lane in loop(0, minimum(self.lanes, tile.rows - top)):
                     line = self.line(lane)
@@ -202,8 +200,3 @@ class _Pair:
                     is_small &= Mask.first(tile.read_cols - col)
                     count.set(count.value + is_small.choose(Vector.full(1), zeros))
         return count.value.reduce()
-
-
-def _store_transposed(square: list[Vector], places: list[Pointer]) -> None:
-    for place, values in zip(places, transposed(square), strict=True):
-        place.store(values)

@@ -73,11 +73,9 @@ def _chunk(
     def by_sample(sample: Int, channel: Int) -> Pointer:
         return gradients + (sample * params.outputs + channel)
 
+    channel_stride = Int(tracing.word(params.output_channel_stride))
     for sample in loop(0, samples):
-        with either(Int(tracing.word(params.output_channel_stride)).equals(1)) as (
-            are_adjacent,
-            lie_apart,
-        ):
+        with either(channel_stride.equals(1)) as (are_adjacent, lie_apart):
             with are_adjacent:
                 for channel, count in Vector.cover(params.outputs):
                     in_output(channel, sample + _AHEAD).prefetch()

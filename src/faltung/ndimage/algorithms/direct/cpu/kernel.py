@@ -35,14 +35,11 @@ class _Block:
     """The targets that a thread is working on: a corner, and how far they go from it."""
 
     def __init__(self, params: Params, form: Form, number: Int) -> None:
-        grid, blocks = params.grid, params.blocks
+        grid = params.grid
         self.params, self.form, self.grid = params, form, grid
-        line = number // blocks.cols
-        sheet = line // blocks.rows
-        sample = sheet // blocks.planes
-        self.plane = sheet % blocks.planes * params.block.planes
-        self.row = line % blocks.rows * params.block.rows
-        self.col = number % blocks.cols * params.block.cols
+        sample, plane, row, col = params.blocks.locate(number)
+        self.plane = plane * params.block.planes
+        self.row, self.col = row * params.block.rows, col * params.block.cols
         self.planes = minimum(params.block.planes, grid.planes.length - self.plane)
         self.rows = minimum(params.block.rows, grid.rows.length - self.row)
         self.cols = minimum(params.block.cols, grid.line - self.col)
