@@ -1,5 +1,6 @@
 """A frozen model stands for its module: methods, attributes, and changes to those."""
 
+import copy
 import inspect
 
 import pytest
@@ -63,6 +64,7 @@ CHANGES = {
     "an item": lambda m: m.config.update(shift=5),
     "a weight": lambda m: nn.init.constant_(m.decoder[0].bias, 1),
     "a weight's memory": lambda m: setattr(m.decoder[0].bias, "data", torch.ones(4)),
+    "apply": lambda m: m.apply(lambda x: hasattr(x, "bias") and nn.init.constant_(x.bias, 1)),
     "a layer": lambda m: m.decoder.append(nn.Tanh()),
     "a hook": lambda m: m.decoder.register_forward_hook(lambda _, __, y: -y),
 }
@@ -110,3 +112,108 @@ def test_a_generator_may_be_passed_unless_it_is_used():
     for how in ("draws", "reads"):
         with pytest.raises(faltung.ArgumentError, match="chooses the seed or the generator"):
             frozen(z, torch.Generator(), how)
+
+
+def scaled(m, x):
+    return m.body(x) * getattr(m, "gain", 1)
+
+
+def branching(m, x):
+    return scaled(m, x if x.max() > -9 else -x)
+
+
+WHOLE_OR_PARTLY = pytest.mark.parametrize("forward", [scaled, branching])
+
+
+@WHOLE_OR_PARTLY
+def test_a_deep_copy_is_changed_on_its_own(forward):
+    model, x = Network(forward, body=conv(), gain=1).eval(), torch.randn(SHAPE)
+    frozen = faltung.freeze(model, x)
+    frozen.register_forward_hook(lambda _, __, y: -y)
+    other, method = copy.deepcopy([frozen, frozen.forward])
+    other.gain = 2
+    torch.testing.assert_close(
+        [frozen(x), other(x), method(x)], [n * model(x) for n in (-1, -2, 2)]
+    )
+    assert fused_calls(other, x) == 1
+    del other.gain
+    torch.testing.assert_close(other(x), -model(x))
+
+
+@pytest.mark.slow
+def test_a_deep_copy_is_saved_with_the_calls_so_far(tmp_path):
+    model, z = Autoencoder().eval(), torch.randn(SHAPE)
+    copy.deepcopy(faltung.freeze(model.decode, z)).save(tmp_path / "model")
+    loaded = copy.deepcopy(faltung.Frozen.load(tmp_path / "model")).eval()
+    assert_same(loaded.decode, model.decode, z)
+    with pytest.raises(AttributeError, match="has no encode, but only the method decode"):
+        loaded.encode(z)
+
+
+class Preprocessing(nn.Sequential):
+    def __call__(self, x):
+        return super().__call__(x / 2) + 1
+
+    def predict(self, x):
+        return self(x)
+
+
+def test_a_call_of_the_classes_own_runs_once():
+    inner, x = Preprocessing(conv()).eval(), torch.randn(SHAPE)
+    frozen, outer = faltung.freeze(inner, x), Network(branching, body=inner).eval()
+    with torch.no_grad():
+        torch.testing.assert_close([frozen(x), frozen.predict(x)], [inner(x)] * 2)
+    partly = faltung.freeze(outer, x)
+    assert_same(partly, outer, x)
+    assert "  body.0.conv2d  conv" in repr(partly)
+    with pytest.raises(faltung.ArgumentError, match="itself and not its forward"):
+        faltung.freeze(inner.forward, x)
+
+
+def test_what_lies_around_the_graphs_is_not_dropped(tmp_path):
+    frozen = faltung.freeze(conv(), x := torch.randn(SHAPE))
+
+    def assert_refused():
+        for use in (lambda: frozen.save(tmp_path / "model"), lambda: faltung.freeze(frozen, x)):
+            with pytest.raises(faltung.ArgumentError, match="hooks of its own or a replaced"):
+                use()
+
+    with frozen.register_forward_hook(lambda _, __, y: -y):
+        assert_refused()
+    frozen.forward = torch.neg
+    assert_refused()
+
+
+def test_a_new_hook_that_would_record_nothing_is_named():
+    frozen, features = faltung.freeze(nn.Sequential(conv()), x := torch.randn(SHAPE)), []
+    frozen.get_submodule("0").register_forward_hook(lambda _, __, y: features.append(y))
+    with pytest.warns(RuntimeWarning, match="new hooks on 0 will not record"):
+        frozen(x)
+
+
+def test_eval_undoes_the_training_of_a_submodule():
+    model, x = nn.Sequential(conv(), nn.Dropout()).eval(), torch.randn(SHAPE)
+    frozen = faltung.freeze(model, x)
+    frozen.get_submodule("1").train()
+    assert not frozen(x).all()
+    assert_same(frozen.eval(), model, x)
+
+
+def test_a_model_with_a_frozen_part_resumes_from_its_checkpoint():
+    model = nn.Sequential(faltung.freeze(conv(), torch.randn(SHAPE)), conv())
+    model.load_state_dict(model.state_dict() | {"1.bias": torch.ones(4)})
+    assert model[1].bias.eq(1).all()
+    found = model.load_state_dict(model[1].state_dict(prefix="1."), strict=False)
+    assert (found.missing_keys, found.unexpected_keys) == (["0.weight", "0.bias"], [])
+    with pytest.raises(faltung.ArgumentError, match="given other weights"):
+        model.load_state_dict(model.state_dict() | {"0.bias": torch.ones(4)})
+
+
+def test_a_failure_under_autocast_says_that_it_is_ignored():
+    frozen = faltung.freeze(model := conv(), x := torch.randn(SHAPE))
+    for use in (frozen, lambda x: faltung.freeze(model, x)):
+        with (
+            torch.autocast("cpu"),
+            pytest.raises(faltung.ArgumentError, match="ignores its caller"),
+        ):
+            use(x.bfloat16())

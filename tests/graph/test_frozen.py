@@ -261,7 +261,7 @@ def test_what_cannot_be_captured_points_to_convert(forward):
         (lambda f, x: torch.jit.trace(f, x), "cannot be traced"),
         (lambda f, x: faltung.freeze(nn.Sequential(f), x), "use the original for that"),
         (lambda f, x: f.half(), "cannot be moved or cast"),
-        (lambda f, x: f.load_state_dict(f.state_dict()), "load them into the original"),
+        (lambda f, x: f.load_state_dict(small().state_dict()), "load them into the original"),
         (lambda f, x: pickle.dumps(f), r"save its state_dict\(\)"),
     ],
 )

@@ -79,6 +79,14 @@ def test_convert_leaves_a_scripted_model():
     assert faltung.convert(scripted) is scripted
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_scripting_a_converted_model_points_to_revert():
+    model = faltung.convert(depthwise_model())
+    with pytest.raises(faltung.ArgumentError, match=r"call faltung\.revert"):
+        torch.jit.script(model)
+    torch.jit.script(faltung.revert(model))
+
+
 class Dense(nn.Linear):
     pass
 

@@ -12,12 +12,17 @@ from faltung.graph import state
 from faltung.runtime import torch_compat
 
 
+class Shared:
+    """A module that copies of its owner share, since a copy of it would have to capture again."""
+
+
 def copy_of(model: nn.Module, shares_weights: bool = False) -> nn.Module:
     """As `copy.deepcopy`, but hooks and lambdas get copies of what they have captured."""
     weights = [*model.parameters(), *model.buffers()] if shares_weights else []
     copies: dict[int, Any] = {id(weight): weight for weight in weights}
     for place in state.places(model):
-        if type(value := place.value) is object:  # a sentinel, which `is` must still recognize
+        # A bare object is a sentinel, which `is` must still recognize.
+        if type(value := place.value) is object or isinstance(value, Shared):
             copies[id(value)] = value
         elif isinstance(value, Tensor) and value.grad_fn:
             # Torch does not copy a tensor with a history, such as the old `weight_norm` leaves.

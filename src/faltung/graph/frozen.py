@@ -6,12 +6,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.types import Device
 
 from faltung.errors import ArgumentError
-from faltung.graph import saved, stand_ins
+from faltung.graph import parts, saved, stand_ins
+from faltung.graph.copying import Shared
 from faltung.graph.graphs import Rewrite
 from faltung.graph.inputs import PLAIN_TYPES, Inputs
 from faltung.graph.methods import Options
@@ -20,6 +22,11 @@ from faltung.graph.stand_ins import StandIn
 from faltung.runtime import torch_compat
 from faltung.runtime.modes import is_traced
 from faltung.runtime.tensor_files import PathLike
+
+_AUTOCAST = (
+    "A frozen model ignores its caller's autocast. Cast its inputs to the type of its weights, or "
+    "cast the original to the type of its inputs and freeze that."
+)
 
 
 def freeze(
@@ -58,20 +65,33 @@ def freeze_with(
     if isinstance(module, Frozen):
         if isinstance(module._stand_in, saved.Loaded):
             raise ArgumentError("model is frozen already, and one that was loaded cannot capture")
+        module._refuse_additions("frozen again")
         module = module._stand_in.model
-    return Frozen(
-        stand_ins.of(module, examples._replace(method=method), Options(cuda_graph, rewrite))
-    )
+    elif (
+        method == "forward"
+        and model not in (module, module.__call__)
+        and parts.has_own_call(module)
+    ):
+        raise ArgumentError(
+            f"model must be the {type(module).__name__} itself and not its forward, since the "
+            "class has a __call__ of its own, which is frozen with it"
+        )
+    options = Options(cuda_graph, rewrite)
+    try:
+        return Frozen(stand_ins.of(module, examples._replace(method=method), options))
+    except ArgumentError as error:
+        _mention_autocast(error, examples.tensors)
+        raise
 
 
-class Frozen(torch_compat.Castable):
+class Frozen(torch_compat.Castable, Shared):
     """What `freeze` returns. Use it as the model. Print it to see what runs for the examples."""
 
     def __init__(self, stand_in: StandIn) -> None:
         super().__init__()
         self.training = False
         self.register_state_dict_post_hook(_add_originals_state)  # type: ignore[no-untyped-call]
-        self.register_load_state_dict_pre_hook(_refuse_weights)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_pre_hook(_refuse_other_weights)  # type: ignore[no-untyped-call]
         vars(self)[stand_in.method] = _FrozenCall(self, stand_in)
         self._stand_in = stand_in
 
@@ -85,7 +105,8 @@ class Frozen(torch_compat.Castable):
             path: the file, in a folder that exists. An older file is replaced atomically.
 
         Raises:
-            ArgumentError: if it is only partly frozen, or calls an operator that no file may hold.
+            ArgumentError: if it is only partly frozen, has been given hooks of its own, or calls an
+                operator that no file may hold.
 
         >>> import pathlib, tempfile
         >>> frozen = freeze(torch.nn.Linear(3, 8), torch.randn(2, 3))
@@ -94,6 +115,7 @@ class Frozen(torch_compat.Castable):
         ...     Frozen.load(path)(torch.randn(5, 3)).shape
         torch.Size([5, 8])
         """
+        self._refuse_additions("saved")
         self._stand_in.save(path)
 
     @classmethod
@@ -130,6 +152,11 @@ class Frozen(torch_compat.Castable):
                 f"the model writes {name} when it runs, which a frozen model does not; "
                 "have the model return it"
             )
+        if isinstance(stand_in, saved.Loaded) and not hasattr(stand_in.model, name):
+            raise AttributeError(
+                f"a loaded model has no {name}, but only the method {stand_in.method} and those "
+                "public attributes of the original that are plain data"
+            )
         if not isinstance(value := getattr(stand_in.model, name), PLAIN_TYPES):
             stand_in.expose()
         return value
@@ -142,6 +169,14 @@ class Frozen(torch_compat.Castable):
             stand_in.expose()
             setattr(stand_in.model, name, value)
 
+    def __delattr__(self, name: str) -> None:
+        tables = (vars(self), *(vars(self)[table] for table in torch_compat.MODULE_TABLES))
+        if any(name in table for table in tables) or isinstance(self._stand_in, saved.Loaded):
+            super().__delattr__(name)
+        else:
+            self._stand_in.expose()
+            delattr(self._stand_in.model, name)
+
     def __dir__(self) -> list[str]:
         return sorted({*object.__dir__(self), *dir(self._stand_in.model)})
 
@@ -149,11 +184,39 @@ class Frozen(torch_compat.Castable):
         return "\n".join(self._stand_in.table)
 
     def train(self, mode: bool = True) -> Self:
-        """Does nothing, so that a frozen part can sit in a model that trains."""
+        """Never starts training, so that a frozen part can sit in a model that trains.
+
+        `eval` does undo a call such as `frozen.dropout.train()`.
+        """
+        model = self._stand_in.model
+        if not mode and any(each.training for each in model.modules() if each is not model):
+            model.eval()
         return self
 
-    def __deepcopy__(self, memo: Any) -> Self:
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        """Calls `fn` on the model and its submodules. The next call follows what that changes."""
+        if isinstance(self._stand_in, saved.Loaded):
+            return super().apply(fn)
+        self._stand_in.expose()
+        self._stand_in.model.apply(fn)
         return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The copy is changed on its own, so it captures again at its first call."""
+        result = memo[id(self)] = type(self)(stand_ins.copied(self._stand_in))
+        others = {name: value for name, value in vars(self).items() if name != "_stand_in"}
+        vars(result).update(copy.deepcopy(others, memo))
+        return result
+
+    def _refuse_additions(self, what: str) -> None:
+        """They lie around the graphs, so a file or another frozen model would lack them."""
+        method = self._stand_in.method
+        has_hooks = method == "forward" and torch_compat.has_forward_hooks(self)
+        if has_hooks or not isinstance(vars(self).get(method), _FrozenCall):
+            raise misuse(
+                f"{what} with hooks of its own or a replaced {method}",
+                "remove them, or give them to the original and freeze that",
+            )
 
     def _cast(self, fn: Callable[[Tensor], Tensor], recurse: bool) -> Self:
         """Fine where it changes nothing."""
@@ -185,7 +248,15 @@ class _FrozenCall:
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_traced():
             raise misuse("traced, exported or transformed", "use the original for that")
-        return self._call(args, kwargs)
+        try:
+            return self._call(args, kwargs)
+        except (ArgumentError, RuntimeError) as error:
+            _mention_autocast(error, torch_compat.tree_leaves((args, kwargs)))
+            raise
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_FrozenCall":
+        frozen = copy.deepcopy(self.__self__, memo)
+        return _FrozenCall(frozen, frozen._stand_in)
 
     _run_between_graphs = torch_compat.never_compiled(_run)  # Its first call imports the compiler.
 
@@ -210,5 +281,34 @@ def _add_originals_state(frozen: Frozen, destination: Any, prefix: str, _: Any) 
     destination.update(copy.deepcopy(frozen._stand_in.model.state_dict(prefix=prefix)))
 
 
-def _refuse_weights(*_: Any) -> NoReturn:
-    raise misuse("given other weights", "load them into the original, and freeze it again")
+def _refuse_other_weights(
+    frozen: Frozen,
+    given: dict[str, Any],
+    prefix: str,
+    _: Any,
+    __: Any,
+    missing: list[str],
+    *___: Any,
+) -> None:
+    """Its own are fine, so that a model with a frozen part can resume from its checkpoint."""
+    own = frozen._stand_in.model.state_dict(prefix=prefix)
+    missing += [key for key in own if key not in given]
+    for key in [key for key in given if key.startswith(prefix)]:
+        if key not in own or not _is_same(given.pop(key), own[key]):
+            raise misuse("given other weights", "load them into the original, and freeze it again")
+
+
+def _is_same(given: Any, own: Any) -> bool:
+    if isinstance(given, Tensor) and isinstance(own, Tensor):
+        return torch.equal(given.to(own), own)
+    try:  # a module's extra state
+        return bool(given == own)
+    except (RuntimeError, ValueError):  # It holds tensors or arrays.
+        return False
+
+
+def _mention_autocast(error: Exception, inputs: list[Any]) -> None:
+    """Under autocast the model itself would take them, which makes its failure a riddle."""
+    has_16_bits = any(getattr(x, "dtype", None) in (torch.float16, torch.bfloat16) for x in inputs)
+    if has_16_bits and torch_compat.any_autocast() and "type" in str(error):
+        error.add_note(_AUTOCAST)

@@ -126,9 +126,7 @@ def _put_layer(chain: fusion.ConvChain) -> None:
         node = last.graph.call_function(torch.ops.faltung.fused_layer.default, layer.flat())
     # The patterns hand "custom" and the path on to whatever takes the node's place.
     node.meta["custom"] = {"steps": chain.steps, "options": options}
-    node.meta["nn_module_stack"] = first.meta.get(
-        "nn_module_stack", {first.name: (f".{first.name}", None)}
-    )
+    nodes.set_module_path(node, nodes.module_path(first))
     _replace(chain.nodes, node)
 
 

@@ -44,6 +44,13 @@ class FrozenMethod:
         ]
         return list({each.signature: each for each in (*self._firsts.values(), *resized)}.values())
 
+    def for_copy(self, module: nn.Module) -> "FrozenMethod":
+        """For a copy of the module. It knows the calls so far, and captures at its own first."""
+        result = FrozenMethod(module, self._options)
+        result._firsts, result._latest = self._firsts.copy(), self._latest.copy()
+        result.graphs.records |= self.graphs.records
+        return result
+
     def watch(self) -> None:
         """Before anything can change the module. From then on, each call looks for changes."""
         self._watch = self._watch or Watch(self._module)

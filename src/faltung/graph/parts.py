@@ -8,7 +8,7 @@ import copy
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from faltung.errors import ArgumentError
 from faltung.graph import report, state
@@ -49,9 +49,12 @@ class Part(state.Opaque):
         return result
 
     def _must_be_eager(self) -> bool:
-        """The module calls its own hooks around this, and a capture would hold them too."""
-        has_hooks = self.__name__ == "forward" and torch_compat.has_forward_hooks(self.__self__)
-        return has_hooks or torch.is_grad_enabled() or torch_compat.any_autocast() or is_traced()
+        """The module runs its hooks and its `__call__` around this, and a capture holds them."""
+        module = self.__self__
+        adds_steps = torch_compat.has_forward_hooks(module) or has_own_call(module)
+        if adds_steps and self.__name__ == "forward":
+            return True
+        return torch.is_grad_enabled() or torch_compat.any_autocast() or is_traced()
 
     def _find(self, inputs: Inputs) -> Checked | None:
         """None if the caller might miss what the method does besides, or if nothing is fused."""
@@ -67,6 +70,12 @@ class Part(state.Opaque):
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A copy of the module has its own method again."""
         return copy.deepcopy(self.__wrapped__, memo)
+
+
+def has_own_call(module: nn.Module) -> bool:
+    """That of torch.fx only improves error messages."""
+    is_torchs = type(module).__call__ is nn.Module.__call__
+    return not is_torchs and not isinstance(module, fx.GraphModule)
 
 
 def install(module: nn.Module, name: str, options: Options) -> Part:

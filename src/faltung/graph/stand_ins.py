@@ -1,6 +1,8 @@
 """What stands behind a `Frozen`: a copy of the model, with one method wholly or partly frozen."""
 
 import contextlib
+import copy
+import warnings
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -16,6 +18,11 @@ from faltung.graph.restoring import restoring
 from faltung.graph.runs import checking
 from faltung.runtime import torch_compat
 from faltung.runtime.tensor_files import PathLike
+
+_IDLE_HOOKS = (
+    "the new hooks on {} will not record anything of this call: a frozen model runs its "
+    "submodules' Python only in captures and checks, on other data. Use the original for that"
+)
 
 
 class StandIn(Protocol):
@@ -49,6 +56,17 @@ def of(original: nn.Module, examples: Inputs, options: Options) -> StandIn:
             raise
 
 
+def copied(stand_in: StandIn) -> StandIn:
+    """One that no change to the first reaches. A loaded one cannot be changed."""
+    if not isinstance(stand_in, _Whole | _Partial):
+        return stand_in
+    with checking():
+        result, model = copy.copy(stand_in), copy_of(stand_in.model)
+        parts.carry_over(stand_in.model, model)
+        result.move_to(model)
+    return result
+
+
 class _Whole:
     """The method runs as graphs. To the model's other methods it is a part."""
 
@@ -59,9 +77,26 @@ class _Whole:
         title = f"Frozen {_title(model, examples)}" + ", as a CUDA graph" * options.cuda_graph
         self.table = [title, *layers.lines()]
         parts.install(model, self.method, options).frozen = self._frozen
+        self._options, self._restarts, self._hooked = options, 0, _hooked(model)
+
+    def move_to(self, model: nn.Module) -> None:
+        self.model, self._frozen, self._restarts = model, self._frozen.for_copy(model), 0
+        parts.install(model, self.method, self._options).frozen = self._frozen
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._frozen.runs(Inputs.of(args, kwargs, self.method))
+        runs, inputs = self._frozen.runs, Inputs.of(args, kwargs, self.method)
+        result = runs(inputs)
+        if self._restarts != self._frozen.restarts:
+            self._restarts, before, self._hooked = (
+                self._frozen.restarts,
+                self._hooked,
+                _hooked(self.model),
+            )
+            if (new := self._hooked - before) and runs.find(inputs).has_side_effects:
+                warnings.warn(
+                    _IDLE_HOOKS.format(", ".join(sorted(new))), RuntimeWarning, stacklevel=2
+                )
+        return result
 
     def expose(self) -> None:
         self._frozen.watch()
@@ -83,6 +118,10 @@ class _Partial:
         self.model, self.method, self._reason = model, examples.method, reason
         self._function: Callable[..., Any] = examples.method_of(model)
         self.table = [f"Partly frozen {_title(model, examples)}", *report.of_parts(tables, reason)]
+
+    def move_to(self, model: nn.Module) -> None:
+        self.model = model
+        self._function = model if self.method == "forward" else getattr(model, self.method)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with torch.no_grad(), torch_compat.without_autocast():
@@ -111,6 +150,10 @@ def _copy_for_inference(original: nn.Module) -> nn.Module:
     model.eval()
     parts.carry_over(original, model)
     return model
+
+
+def _hooked(model: nn.Module) -> set[str]:
+    return {path for path, each in model.named_modules() if torch_compat.has_forward_hooks(each)}
 
 
 def _title(model: nn.Module, examples: Inputs) -> str:

@@ -9,7 +9,7 @@ They know a layer by its exact class, and would pass over ours without a word.
 | PT2E | Reading an exported graph | The graph names torch's class |
 """
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.fx import Proxy
@@ -31,6 +31,12 @@ class StandIn(torch.nn.Module):
 
     def __repr__(self) -> str:
         return f"faltung.{super().__repr__()}"
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise ArgumentError(
+            "torch.jit.script cannot compile faltung's layers; call faltung.revert(model) first, "
+            "and run the scripted model under faltung.enable()"
+        )
 
     def _steps_aside_for(self, input: Any) -> bool:
         """Hooks have been traced by now, and would run again with the layer that is recorded."""
