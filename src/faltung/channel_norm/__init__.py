@@ -16,6 +16,7 @@ from torch import Tensor
 from faltung.channel_norm import cpu
 from faltung.fusion.activations import IDENTITY, Activation
 from faltung.fusion.languages import CUDA
+from faltung.fusion.stages import widened
 from faltung.runtime import executor, machines
 from faltung.runtime.cpu.compiler import Program
 from faltung.runtime.cuda import nvrtc
@@ -49,7 +50,7 @@ class ChannelNorm(NamedTuple):
         return (is_cpu or machines.has_gpu_kernels(source.device)) and has_types and fits
 
     def in_torch(self, source: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-        rows = source.to(torch.promote_types(source.dtype, torch.float32))
+        rows = widened(source)
         if self.is_unit_length:
             rows = F.normalize(rows, dim=-1, eps=self.eps)
         else:

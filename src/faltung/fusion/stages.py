@@ -122,7 +122,7 @@ class Epilogue(NamedTuple):
         sums = self.activation.apply(sums, inplace)
         if self.slope is not None:
             x, prologue = self.slope
-            slope = prologue.activation.slope(torch, prologue.before_activation(_widened(x)))
+            slope = prologue.activation.slope(torch, prologue.before_activation(widened(x)))
             sums = _times(sums, slope, prologue.gate)
         output = sums.to(dtype)
         return output if self.statistics is None else (output, *self.statistics_of(output))
@@ -130,13 +130,13 @@ class Epilogue(NamedTuple):
     def statistics_of(self, output: Tensor) -> list[Tensor]:
         if (statistics := self.statistics) is None:
             return []
-        values, axes = _widened(output), statistics.axes(output.dim())
+        values, axes = widened(output), statistics.axes(output.dim())
         if self.slope is None:
             mean = values.mean(axes, keepdim=True)
             return [mean, (values - mean).square().sum(axes, keepdim=True)]
         x, prologue = self.slope
         values = _times(values, prologue.scale) if statistics is Statistics.PIXELS else values
-        terms = (values, values * prologue.centred(_widened(x)))
+        terms = (values, values * prologue.centred(widened(x)))
         return [term.sum(axes, keepdim=True) for term in terms]
 
 
@@ -167,13 +167,14 @@ def per_channel(bias: Tensor, dims: int) -> Tensor:
     return bias.reshape(-1, *[1] * dims) if bias.dim() == 1 else bias
 
 
+def widened(x: Tensor) -> Tensor:
+    """In at least float32."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def _centred(x: Tensor, mean: Tensor | None) -> Tensor:
     return x if mean is None else x - mean
 
 
 def _times(x: Tensor, *factors: Any) -> Tensor:
     return functools.reduce(torch.mul, [factor for factor in factors if factor is not None], x)
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -10,7 +10,8 @@ from torch import Tensor
 from faltung.errors import ArgumentError
 from faltung.norm.problem import Kind, Norm
 
-NAMES = ("input", "weight", "bias", "running_mean", "running_var", "residual")
+VECTORS = ("weight", "bias", "running_mean", "running_var")
+NAMES = ("input", *VECTORS, "residual")
 
 
 def check(norm: Norm, *tensors: Any) -> None:
@@ -23,7 +24,7 @@ def check(norm: Norm, *tensors: Any) -> None:
         raise ArgumentError(
             f"input must have at least {least} axes, (N, C, ...), not shape {tuple(input.shape)}"
         )
-    for name, vector in zip(NAMES[1:5], vectors, strict=True):
+    for name, vector in zip(VECTORS, vectors, strict=True):
         if vector is not None and (vector.dim() != 1 or vector.shape[0] != input.shape[1]):
             raise ArgumentError(
                 f"{name} must have shape ({input.shape[1]},), a value for each channel, "

@@ -6,12 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from faltung.fusion.stages import Prologue
+from faltung.fusion.stages import Prologue, widened
 from faltung.norm.problem import Kind, Norm, Table
-
-
-def widened(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def moments(x: Tensor) -> tuple[Tensor, Tensor]:

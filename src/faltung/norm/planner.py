@@ -187,9 +187,8 @@ class Planner:
         """Any stride will do along an axis of length 1."""
         axes = zip(layout.shape, layout.strides, given.layout.strides, strict=True)
         fits = all(size == 1 or wanted == stride for size, wanted, stride in axes)
-        fits &= given.layout.dtype == layout.dtype and not (
-            is_aligned and given.layout.misalignment
-        )
+        fits &= given.layout.dtype == layout.dtype
+        fits &= not (is_aligned and given.layout.misalignment)
         return given if fits else in_layout(self.plan, given, layout)
 
 

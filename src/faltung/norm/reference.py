@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from faltung.norm import vendor
+from faltung.norm import arguments, vendor
 from faltung.norm.problem import Norm
 
 # Of ‖result - reference‖ / ‖reference‖.
@@ -21,14 +21,7 @@ def compute(norm: Norm, grad_output: Tensor, *tensors: Tensor | None) -> dict[st
 
 def outcome(function: Any, grad_output: Tensor, *tensors: Tensor | None) -> dict[str, Tensor]:
     """The output, each gradient and the running statistics, by name, of `function(*tensors)`."""
-    names = (
-        "grad_input",
-        "grad_weight",
-        "grad_bias",
-        "running_mean",
-        "running_var",
-        "grad_residual",
-    )
+    names = [name if "running" in name else f"grad_{name}" for name in arguments.NAMES]
     given = {
         name: tensor if tensor is None or "running" in name else tensor.detach().requires_grad_()
         for name, tensor in zip(names, tensors, strict=True)

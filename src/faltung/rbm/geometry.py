@@ -16,7 +16,7 @@ Array = NDArray[np.float64]
 SIDE = 30  # of a grid, in voxels
 SHAPE_SIDE = 24  # of the shape in it
 GRID = (SIDE, SIDE, SIDE)
-_MOST_PIXELS = 8192  # along a side of an image
+MOST_PIXELS = 8192  # along a side of an image
 _LEVEL = ((1, 0, 0, 0), (0, 0, 1, 0), (0, -1, 0, 0), (0, 0, 0, 1))  # upright, looking along y
 _ORBIT_RADIUS = 2.5 * SHAPE_SIDE  # voxels
 _ORBIT_PIXELS = 128  # about three for each voxel
@@ -100,8 +100,8 @@ class Camera:
                 "intrinsics must be [[fx, 0, cx], [0, fy, cy], [0, 0, 1]] with positive fx and fy, "
                 f"not {self.intrinsics.tolist()}"
             )
-        if max(self.size) > _MOST_PIXELS:
-            raise ArgumentError(f"size must be at most {_MOST_PIXELS} a side, not {self.size}")
+        if max(self.size) > MOST_PIXELS:
+            raise ArgumentError(f"size must be at most {MOST_PIXELS} a side, not {self.size}")
         rotation = self.pose[:3, :3]
         is_rotation = np.allclose(rotation @ rotation.T, np.eye(3), atol=0.02)  # of two decimals
         if not is_rotation or np.linalg.det(rotation) < 0 or self.pose[3].tolist() != [0, 0, 0, 1]:

@@ -14,13 +14,12 @@ from PIL import Image
 from faltung import options
 from faltung.errors import ArgumentError, ArgumentTypeError, one_of
 from faltung.rbm.depth import View
-from faltung.rbm.geometry import Camera
+from faltung.rbm.geometry import MOST_PIXELS, Camera
 from faltung.runtime import files
 from faltung.runtime.tensor_files import PathLike
 
 _SATURATED = 65535
 _MOST_JSON_BYTES = 1 << 24
-_MOST_PIXELS = 8192  # along a side
 _MOST_DEGREES = 85  # between a pinhole camera's axis and its outermost ray
 _DEPTH_SCALE = 1000  # millimetres
 _KEYS = ("depth", "intrinsics", "pose", "mask", "depth_scale", "missing")
@@ -81,8 +80,8 @@ def _open(name: str, path: PathLike) -> Image.Image:
     path = existing_file(name, path)
     try:
         with Image.open(path) as image:
-            if max(image.size) > _MOST_PIXELS:
-                raise ArgumentError(f"{path} has more than {_MOST_PIXELS} pixels a side, the limit")
+            if max(image.size) > MOST_PIXELS:
+                raise ArgumentError(f"{path} has more than {MOST_PIXELS} pixels a side, the limit")
             image.load()
             return image
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:

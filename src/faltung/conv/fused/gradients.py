@@ -5,6 +5,9 @@
 
 The input's gradient is then dz times the prologue's scale, which Inductor fuses with the first step
 of the layer before. So the prologue's result is never stored, and a norm takes one pass in all.
+
+Only backward steps call `widened`. Forward ones leave that to promotion, so Inductor finds no step
+that both directions share, and stores none in float32.
 """
 
 import math
@@ -17,7 +20,7 @@ from faltung.conv.fused import forms, passes
 from faltung.conv.fused.passes import FusedPass
 from faltung.conv.problem import Geometry, Pass, Problem, Request
 from faltung.fusion.activations import IDENTITY
-from faltung.fusion.stages import Epilogue, Prologue, Slope, Statistics
+from faltung.fusion.stages import Epilogue, Prologue, Slope, Statistics, widened
 from faltung.runtime.layout import Operand, Shape, in_format
 
 _REVERSE = {Pass.FPROP: Pass.DGRAD, Pass.DGRAD: Pass.FPROP}
@@ -27,12 +30,6 @@ _COEFFICIENTS = ("mean", "scale", "pixel_scale", "shift", "gate")
 def is_differentiable(epilogue: Epilogue) -> bool:
     """Whether its gradient follows from its output."""
     return epilogue.scale is None and not epilogue.activation.needs_input
-
-
-def widened(x: Tensor) -> Tensor:
-    """Forward steps leave this to promotion. So Inductor finds no step that both directions share,
-    and stores none in float32."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def of_sums(epilogue: Epilogue, results: list[Tensor], gradients: tuple[Tensor, ...]) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from faltung.conv.fused import gradients
 from faltung.fusion.activations import Activation
-from faltung.fusion.stages import Prologue, Statistics
+from faltung.fusion.stages import Prologue, Statistics, widened
 
 
 def pooled(x: Tensor, mean: Tensor, scale: Tensor, shift: Tensor, activation: Activation) -> Tensor:
@@ -36,7 +36,7 @@ class _Pooled(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *of_results: Tensor) -> tuple[Tensor | None, ...]:
         x, *table = ctx.saved_tensors
-        prologue, wide = _prologue(ctx.activation, *table), gradients.widened(x)
+        prologue, wide = _prologue(ctx.activation, *table), widened(x)
         slope, *sums = gradients.slope(x, prologue).apply(torch.ones_like(wide))
         share = of_results[0] / math.prod(x.shape[2:])
         dx, of = gradients.of_prologue(prologue, x, *(share * each for each in (slope, *sums)))

@@ -34,9 +34,12 @@ def is_sign(node: Any) -> bool:
     return isinstance(node, Node) and node.target is torch.ops.faltung.sign.default
 
 
+def is_layer(node: Node) -> bool:
+    return nodes.operation(node).startswith("conv") or nodes.operation(node) == "linear"
+
+
 def is_binary(node: Node) -> bool:
-    is_layer = nodes.operation(node).startswith("conv") or nodes.operation(node) == "linear"
-    return is_layer and is_sign(nodes.arguments(node).get("weight"))
+    return is_layer(node) and is_sign(nodes.arguments(node).get("weight"))
 
 
 def has_kernels(value: Tensor) -> bool:

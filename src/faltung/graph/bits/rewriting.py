@@ -38,7 +38,7 @@ class Rewriter:
         module, _ = editing.copy(captured)
         spellings.free_constants(module.graph)
         spellings.make_products_linear(module.graph)
-        layers = [_Layer(node) for node in module.graph.nodes if _is_layer(node)]
+        layers = [_Layer(node) for node in module.graph.nodes if _is_live_layer(node)]
         probes = {each.key: each.binarizer.probe() for each in layers if each.binarizer}
         unseen = {key: probe for key, probe in probes.items() if key not in self._evidence}
         self._evidence |= editing.observe(module, unseen, inputs)
@@ -148,9 +148,8 @@ def _with_data(example: Tensor) -> Tensor:
     return torch.randn_like(example) if is_blank else example
 
 
-def _is_layer(node: Node) -> bool:
-    is_layer = nodes.operation(node).startswith("conv") or nodes.operation(node) == "linear"
-    return is_layer and not nodes.is_constant(node) and bool(node.users)
+def _is_live_layer(node: Node) -> bool:
+    return chains.is_layer(node) and not nodes.is_constant(node) and bool(node.users)
 
 
 def _is_right(

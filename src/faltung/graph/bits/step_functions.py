@@ -17,6 +17,7 @@ from torch.fx import Node, map_arg
 
 from faltung.graph import nodes
 from faltung.graph.bits.chains import is_sign
+from faltung.graph.patterns.steps import are_alike
 
 Levels = tuple[float, float, float]  # below a threshold, at it, and above it
 _Combination = dict[Node | None, float]  # The coefficient of None is the constant term.
@@ -62,7 +63,7 @@ def step_function(node: Node) -> StepFunction | None:
                 known[step.source] = step.threshold
             levels.append(_constant_term(_evaluate(region, twins, known)[node]))
         below, at, above = levels
-        if below is not None and above is not None and _have_one_shape(step.source, node):
+        if below is not None and above is not None and are_alike(step.source, node):
             return step._replace(levels=(below, math.nan if at is None else at, above))
     return None
 
@@ -99,7 +100,7 @@ def is_copy(node: Node) -> bool:
         return False
     first = node.all_input_nodes[0]
     before, after = ((t.dtype, t.device) for t in map(nodes.traced, (first, node)))
-    return before == after and _have_one_shape(first, node)
+    return before == after and are_alike(first, node)
 
 
 def call_on(node: Node, tensors: dict[Node, Tensor]) -> Any:
@@ -111,11 +112,6 @@ def call_on(node: Node, tensors: dict[Node, Tensor]) -> Any:
 
 def _tensor(value: float, like: Node) -> Tensor:
     return torch.tensor([value], dtype=torch.float64, device="cpu").to(nodes.traced(like).dtype)
-
-
-def _have_one_shape(node: Node, other: Node) -> bool:
-    """Compared as text, since a test of symbols would narrow what the graph holds for."""
-    return str(nodes.traced(node).shape) == str(nodes.traced(other).shape)
 
 
 def is_real_tensor(node: Any) -> bool:
@@ -232,7 +228,7 @@ def _choice(node: Node) -> tuple[Node | None, Any, Any]:
     mask, *others = given["indices"]
     is_mask = not others and nodes.traced(mask).dtype == torch.bool
     is_fill = not given["accumulate"] and number(given["values"]) is not None
-    is_choice = is_mask and is_fill and _have_one_shape(mask, node)
+    is_choice = is_mask and is_fill and are_alike(mask, node)
     return mask if is_choice else None, given["values"], given["self"]
 
 

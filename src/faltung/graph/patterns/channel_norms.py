@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from faltung.fusion.activations import IDENTITY
-from faltung.fusion.stages import Prologue, Statistics
+from faltung.fusion.stages import Prologue, Statistics, widened
 from faltung.graph import nodes
 from faltung.graph.patterns import editing, producers, steps
 from faltung.graph.patterns.takers import Takers
@@ -66,7 +66,7 @@ def _between_permutes(node: Node) -> _Norm | None:
     x, is_centred = editing.uncast(moved.all_input_nodes[0]), name == "layer_norm"
 
     def of(x: Tensor) -> tuple[Any, Tensor]:
-        x = x.to(torch.promote_types(x.dtype, torch.float32))
+        x = widened(x)
         mean = x.mean(1, keepdim=True) if is_centred else None
         return mean, ((x if mean is None else x - mean).pow(2).mean(1, keepdim=True) + eps).rsqrt()
 
@@ -128,7 +128,7 @@ def _give(norm: _Norm) -> None:
 
 
 def _reciprocal(value: Tensor) -> Tensor:
-    return value.to(torch.promote_types(value.dtype, torch.float32)).reciprocal()
+    return widened(value).reciprocal()
 
 
 def _coefficients(x: Tensor, affine: list[tuple[str, Any]]) -> tuple[Tensor, Tensor | None]:

@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from faltung.fusion.stages import widened
 from faltung.graph import nodes
 from faltung.graph.patterns import editing
+from faltung.graph.patterns.steps import scale_factors
 from faltung.runtime.layout import Operand
 
 _LINEAR = re.compile(r"upsample_(bi|tri)?linear\dd")
@@ -33,7 +35,7 @@ def _steps(node: Node) -> list[float] | None:
     """For each axis, how far apart the outputs lie in the input."""
     given = nodes.arguments(node)
     old, new = nodes.traced(given["input"]).shape[2:], nodes.traced(node).shape[2:]
-    factors = given.get("scale_factors") or [v for k, v in given.items() if k.startswith("scales")]
+    factors = scale_factors(node)
     if len(node.all_input_nodes) > 1 or not all(isinstance(n, int) for n in (*old, *new)):
         return None
     steps = []
@@ -70,7 +72,7 @@ class _Gathering(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (gradient,), (steps, aligns) = gradients, ctx.options
-        gradient = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
+        gradient = widened(gradient)
         # Inductor lays out a gather's result by the order of its axes.
         channels, first = (-1, 1) if ctx.input.is_channels_last else (1, 2)
         gradient = gradient.movedim(1, channels)

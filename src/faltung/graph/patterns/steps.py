@@ -86,6 +86,12 @@ def pooled(pool: Node, mean: Node) -> Node:
     return editing.emit(pool, lambda mean: mean.reshape(wanted.shape).to(wanted.dtype), mean)
 
 
+def scale_factors(upsampling: Node) -> Any:
+    """One overload takes them as a list, and another one by one. Each may be None."""
+    given = nodes.arguments(upsampling)
+    return given.get("scale_factors") or [v for k, v in given.items() if k.startswith("scales")]
+
+
 def microseconds(node: Node, times: float) -> float:
     """The estimate for compiled passes that read or write the node's value so many times in all."""
     value = nodes.traced(node)

@@ -19,11 +19,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from faltung.fusion.stages import Prologue
+from faltung.fusion.stages import Prologue, widened
 from faltung.graph import nodes
 from faltung.graph.patterns import editing, feature_maps
 from faltung.graph.patterns.feature_maps import Uncast
 from faltung.graph.patterns.layer import Layer
+from faltung.graph.patterns.steps import scale_factors
 from faltung.runtime.layout import Shape
 
 # Torch finds each output's source in float32, which is exact up to this factor and this length.
@@ -70,11 +71,11 @@ def _factors(node: Node) -> Shape | None:
     """How often it repeats each value along each axis, if that is all that it does."""
     if not _NEAREST.fullmatch(nodes.operation(node)):
         return None
-    given, source = nodes.arguments(node), node.all_input_nodes[0]
+    source = node.all_input_nodes[0]
     old, new = nodes.traced(source).shape[2:], nodes.traced(node).shape[2:]
     examples = zip(*map(nodes.example_sizes, (old, new)), strict=True)
     factors = tuple(after // before for before, after in examples)
-    scales = given.get("scale_factors") or [v for k, v in given.items() if k.startswith("scales")]
+    scales = scale_factors(node)
     if any(scale is not None for scale in scales):
         is_whole = [*scales] == [*factors]
     else:  # Sizes are compared as text, since a test of symbols would narrow the graph's range.
@@ -85,7 +86,7 @@ def _factors(node: Node) -> Shape | None:
 
 def _summed(weight: Tensor, factors: Shape, groups: int, dtype: torch.dtype) -> Tensor:
     """The transposed layer's weight: the flipped filter, convolved with a box of ones."""
-    weight = weight.to(torch.promote_types(weight.dtype, torch.float32))
+    weight = widened(weight)
     weight = weight.flip([*range(2, weight.dim())])
     for axis, factor in enumerate(reversed(factors)):
         shifts = (F.pad(weight, (0, 0) * axis + (n, factor - 1 - n)) for n in range(factor))

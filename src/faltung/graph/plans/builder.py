@@ -72,10 +72,8 @@ class Builder:
 
     def dense(self, value: Any, channels_last: bool) -> Buffer:
         """The value if it is dense in that format, or else a copy."""
-        shape = value.layout.shape
         layout = value.layout.dense(channels_last)
-        axes = zip(shape, value.layout.strides, layout.strides, strict=True)
-        if all(size == 1 or own == wanted for size, own, wanted in axes):
+        if value.layout.is_dense(channels_last):
             return self.stored(value).view(layout)
         return self.stored(self.pending(self.formula(value), layout))
 

@@ -9,6 +9,7 @@ import torch
 
 from faltung.fusion.activations import Activation
 from faltung.fusion.languages import CUDA
+from faltung.norm.arguments import VECTORS
 from faltung.norm.cuda import walks
 from faltung.norm.cuda.walks import THREADS, Access, Walk
 from faltung.norm.matrix import Matrix, Partials
@@ -109,8 +110,7 @@ class Kernels:
         samples, channels = table.mean.layout.shape[:2]
         set_channels = norm.set_channels(channels)
         blocks, team = _teams(partials, samples * channels // set_channels)
-        names = ("weight", "bias", "running_mean", "running_var")
-        given = dict(zip(names, vectors, strict=True))
+        given = dict(zip(VECTORS, vectors, strict=True))
         params = {"parts": _parts(partials), "team": team, "set_channels": set_channels}
         self._launch(
             "norm_coefficients",

@@ -13,7 +13,7 @@ from faltung.binary.bits import WORD_BITS
 from faltung.binary.problem import Problem
 from faltung.runtime.axis import Axis
 from faltung.runtime.cuda import nvrtc
-from faltung.runtime.machines import Gpu
+from faltung.runtime.machines import HOPPER, Gpu
 from faltung.runtime.sizes import ceil_div, even_patch, round_up
 
 TILE_PIXELS = 64
@@ -184,5 +184,5 @@ def program(problem: Problem, tile: Tile, gpu: Gpu) -> nvrtc.Program:
         kHasPool=geometry.pool > 1,
         kHasTerms=has_terms(problem),
         kOnlyCompares=only_compares(problem),
-        kHasWgmma=gpu.architecture == "sm_90",
+        kHasWgmma=gpu.architecture == HOPPER.architecture,
     )._replace(shared_bytes=shared_bytes)

@@ -15,7 +15,7 @@ from faltung.fusion import stages
 from faltung.fusion.stages import Prologue
 from faltung.runtime.cuda.wgmma import CHUNK_BYTES
 from faltung.runtime.layout import Operand, Shape
-from faltung.runtime.machines import Gpu
+from faltung.runtime.machines import HOPPER, Gpu
 from faltung.runtime.plan import Buffer, Plan, in_layout
 
 Tiling = fprop.Tiling | wgrad.Tiling
@@ -24,7 +24,7 @@ _MOST_PIXELS = 2**30  # Positions in a sample and the numbers of tiles have 32 b
 
 
 def supports(problem: Problem, gpu: Gpu) -> Verdict:
-    if gpu.architecture != "sm_90":
+    if gpu.architecture != HOPPER.architecture:
         return Verdict(f"needs a Hopper GPU (sm_90), not {gpu.architecture}")
     if problem.dtype == torch.float32 and not problem.allows_tf32:
         return Verdict("takes float32 only where torch allows TF32 for convolutions")

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
-from faltung.runtime.sizes import ceil_div, round_up
+from faltung.runtime.sizes import even_patch, round_up
 
 Item = TypeVar("Item")
 SHARED_BYTES_PER_CYCLE = 128
@@ -60,7 +60,7 @@ def slowdown(registers: int, most: int) -> float:
 @functools.cache
 def even_pieces(total: int, multiple: int, limits: tuple[int, ...]) -> list[int]:
     """For each limit, the least multiple that cuts `total` into as few pieces; largest first."""
-    pieces = {round_up(ceil_div(total, ceil_div(total, most)), multiple) for most in limits}
+    pieces = {round_up(even_patch(total, most), multiple) for most in limits}
     return sorted(pieces, reverse=True)
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from faltung.runtime.axis import Axis
 from faltung.runtime.cuda.triton import Fixed, Multiple
 from faltung.runtime.layout import Operand
+from faltung.runtime.sizes import ceil_div
 
 # Tiles and windows overhang the tensors, so offsets need headroom below 2^31.
 _MOST_IN_32_BITS = 2**31 - 2**24
@@ -24,7 +25,7 @@ class Length(NamedTuple):
     @classmethod
     def of(cls, value: int) -> "Length":
         shift = (value - 1).bit_length()
-        return cls(value, -(-(2 ** (31 + shift)) // value), shift)
+        return cls(value, ceil_div(2 ** (31 + shift), value), shift)
 
 
 class Precision(NamedTuple):

@@ -187,14 +187,12 @@ def _skipping_pays(problem: Problem, samples: int, rows: int) -> bool:
 def _useful_share(geometry: Geometry, pass_: Pass) -> float:
     """Of the products in a pass, those that have an element of both feature maps."""
     share = 1.0
-    for axis, (size, length) in enumerate(
-        zip(geometry.input_shape[2:], geometry.output_shape[2:], strict=True)
-    ):
-        stride, taps = geometry.stride[axis], geometry.filter_size[axis]
+    for axis in geometry.axes:
         useful = 0
-        for tap in range(taps):
-            shift = tap * geometry.dilation[axis] - geometry.before[axis]
-            first, end = ceil_div(-shift, stride), ceil_div(size - shift, stride)
-            useful += max(min(end, length) - max(first, 0), 0)
-        share *= useful / taps / (length if pass_ == Pass.FPROP else size / stride)
+        for tap in range(axis.taps):
+            shift = tap * axis.dilation - axis.padding
+            first, end = ceil_div(-shift, axis.stride), ceil_div(axis.size - shift, axis.stride)
+            useful += max(min(end, axis.length) - max(first, 0), 0)
+        positions = axis.length if pass_ == Pass.FPROP else axis.size / axis.stride
+        share *= useful / axis.taps / positions
     return share
