@@ -115,8 +115,8 @@ def from_truths(truths: Tensor) -> BitTensor:
     shape = (*rows.shape[:-1], ceil_div(channels, WORD_BITS))
     whole = F.pad(rows, (0, -channels % WORD_BITS)) if channels % WORD_BITS else rows
     if whole.is_cpu and whole.numel():
-        octets = torch.from_numpy(np.packbits(whole.flatten().numpy(), bitorder="little"))
+        packed_bytes = torch.from_numpy(np.packbits(whole.flatten().numpy(), bitorder="little"))
     else:
         places = torch.arange(8, dtype=torch.uint8, device=whole.device)
-        octets = (whole.reshape(-1, 8).byte() << places).sum(1, dtype=torch.uint8)
-    return BitTensor(octets.view(torch.int32).view(shape), truths.shape)
+        packed_bytes = (whole.reshape(-1, 8).byte() << places).sum(1, dtype=torch.uint8)
+    return BitTensor(packed_bytes.view(torch.int32).view(shape), truths.shape)

@@ -59,8 +59,8 @@ def load_weights(model: nn.Module, path: PathLike) -> None:
     layers = {name: layer for name, layer in _binary_layers(model).items() if name in shapes}
     _check_fit(path, stored, shapes, wanted, layers)
     for name in layers:
-        octets, shape = stored.pop(_SIGNS.format(name)), shapes[name]
-        truths = np.unpackbits(octets.numpy(), count=math.prod(shape), bitorder="little")
+        packed_bytes, shape = stored.pop(_SIGNS.format(name)), shapes[name]
+        truths = np.unpackbits(packed_bytes.numpy(), count=math.prod(shape), bitorder="little")
         signs = torch.from_numpy(truths).view(shape[0], -1).to(wanted[name].dtype) * 2 - 1
         magnitudes = stored.pop(_MAGNITUDES.format(name), signs.new_ones(1))
         stored[name] = (signs * magnitudes[:, None]).view(shape)

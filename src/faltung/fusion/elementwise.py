@@ -64,7 +64,7 @@ class Params(NamedTuple):
     task_rows: int
     task_cols: int
     # The sizes of the axes, then for each buffer its address and strides. Vectors span the last.
-    words: tuple[int, ...]
+    values: tuple[int, ...]
 
 
 def launch(formula: Any, target: Buffer, cpu: Cpu) -> Launch:
@@ -81,10 +81,10 @@ def launch(formula: Any, target: Buffer, cpu: Cpu) -> Launch:
     cols = even_patch(sizes[-1], max(widest, _TASK_ELEMENTS // sizes[-2]), CACHE_LINE_FLOATS)
     rows = even_patch(sizes[-2], max(_TASK_ELEMENTS // cols, 1))
     count = math.prod(sizes[:-2]) * ceil_div(sizes[-2], rows) * ceil_div(sizes[-1], cols)
-    places = (word for pair in zip(given, strides, strict=True) for word in (pair[0], *pair[1]))
-    words: tuple[Any, ...] = (*sizes, *places)
+    places = (each for pair in zip(given, strides, strict=True) for each in (pair[0], *pair[1]))
+    values: tuple[Any, ...] = (*sizes, *places)
     form = Form(_numbered(formula, sources), len(sizes) - 2, col_strides)
-    params = Params(count, rows, cols, words)
+    params = Params(count, rows, cols, values)
     return Program(elementwise, Params, form).launch(min(most, count), params)
 
 
@@ -132,9 +132,9 @@ def _axes(layouts: list[Any], cpu: Cpu) -> list[tuple[int, ...]]:
 
 def elementwise(params: Params, form: Form) -> None:
     """This is traced: see runtime/cpu/tracing.py."""
-    words: Iterator[Int] = iter(params.words)  # type: ignore[arg-type]
-    sizes = [next(words) for _ in range(form.outer_axes + 2)]
-    given = [(Pointer.at(next(words)), [next(words) for _ in sizes]) for _ in form.col_strides]
+    unread: Iterator[Int] = iter(params.values)  # type: ignore[arg-type]
+    sizes = [next(unread) for _ in range(form.outer_axes + 2)]
+    given = [(Pointer.at(next(unread)), [next(unread) for _ in sizes]) for _ in form.col_strides]
     steps = [*[1] * form.outer_axes, params.task_rows, params.task_cols]
     for task in tasks(params.tasks):
         corner, rest = list[Int](), task

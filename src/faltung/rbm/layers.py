@@ -48,7 +48,8 @@ class Layer(nn.Module, abc.ABC):
     def free_energy(self, visible: Tensor) -> Tensor:
         """-log Σ_h exp(-E(v, h)) for each sample, (N,)."""
         visible = self._checked("visible", visible, self.visible_shape)
-        hidden_term = F.softplus(self._drive(visible, self._slow), threshold=40).flatten(1).sum(1)
+        logits = self._hidden_logits(visible, self._slow)
+        hidden_term = F.softplus(logits, threshold=40).flatten(1).sum(1)
         return -self._visible_term(visible) - hidden_term
 
     def forward(self, visible: Tensor) -> Tensor:
@@ -73,7 +74,7 @@ class Layer(nn.Module, abc.ABC):
         return units.reshape(len(units), *shape).to(self.weight.dtype)
 
     def _up(self, visible: Tensor, parameters: Parameters) -> Tensor:
-        return self._drive(visible, parameters).sigmoid_()
+        return self._hidden_logits(visible, parameters).sigmoid_()
 
     def _visible_term(self, visible: Tensor) -> Tensor:
         return (visible * self.visible_bias).flatten(1).sum(1)
@@ -86,8 +87,7 @@ class Layer(nn.Module, abc.ABC):
         """What the constructor needs to make this layer again."""
 
     @abc.abstractmethod
-    def _drive(self, visible: Tensor, parameters: Parameters) -> Tensor:
-        """The hidden units' logits."""
+    def _hidden_logits(self, visible: Tensor, parameters: Parameters) -> Tensor: ...
 
     @abc.abstractmethod
     def _down(self, hidden: Tensor, parameters: Parameters) -> Tensor: ...
@@ -112,7 +112,7 @@ class RBM(Layer):
     def _arguments(self) -> dict[str, Any]:
         return {"visible": self.visible_shape[0], "hidden": self.hidden_shape[0]}
 
-    def _drive(self, visible: Tensor, parameters: Parameters) -> Tensor:
+    def _hidden_logits(self, visible: Tensor, parameters: Parameters) -> Tensor:
         return F.linear(visible, parameters.weight, parameters.hidden_bias)
 
     def _down(self, hidden: Tensor, parameters: Parameters) -> Tensor:
@@ -157,8 +157,8 @@ class LabelledRBM(RBM):
         """The log-probability of each class up to a constant, (N, classes)."""
         features = self._checked("features", features, (self.features,))
         by_label, by_feature = self._split(self.weight)
-        drive = F.linear(features, by_feature, self.hidden_bias)[:, None]
-        hidden_term = F.softplus(drive + self.label_gain * by_label.T, threshold=40).sum(2)
+        logits = F.linear(features, by_feature, self.hidden_bias)[:, None]
+        hidden_term = F.softplus(logits + self.label_gain * by_label.T, threshold=40).sum(2)
         return self.label_gain * self.visible_bias[: self.classes] + hidden_term
 
     def _split(self, visible: Tensor) -> tuple[Tensor, Tensor]:
@@ -168,10 +168,10 @@ class LabelledRBM(RBM):
         sizes = {"classes": self.classes, "features": self.features}
         return {**sizes, "hidden": self.hidden_shape[0], "label_gain": self.label_gain}
 
-    def _drive(self, visible: Tensor, parameters: Parameters) -> Tensor:
+    def _hidden_logits(self, visible: Tensor, parameters: Parameters) -> Tensor:
         # The gain is on the slow weights alone.
         label, by_label = self._split(visible)[0], self._split(self.weight)[0]
-        once = super()._drive(visible, parameters)
+        once = super()._hidden_logits(visible, parameters)
         return torch.addmm(once, label, by_label.T, alpha=self.label_gain - 1)
 
     def _visible_term(self, visible: Tensor) -> Tensor:
@@ -179,8 +179,8 @@ class LabelledRBM(RBM):
         return self.label_gain * label_term.sum(1) + feature_term.sum(1)
 
     def _down(self, hidden: Tensor, parameters: Parameters) -> Tensor:
-        drive = torch.addmm(parameters.visible_bias, hidden, parameters.weight)
-        label, features = self._split(drive)
+        logits = torch.addmm(parameters.visible_bias, hidden, parameters.weight)
+        label, features = self._split(logits)
         return torch.cat([label.softmax(1), features.sigmoid()], 1)
 
     def _sample_visible(self, probabilities: Tensor, generator: Generator | None) -> Tensor:
@@ -241,7 +241,7 @@ class ConvRBM(Layer):
         sizes = {"input_size": self.visible_shape[1:], "kernel_size": self.kernel_size}
         return {**channels, **sizes, "stride": self.stride}
 
-    def _drive(self, visible: Tensor, parameters: Parameters) -> Tensor:
+    def _hidden_logits(self, visible: Tensor, parameters: Parameters) -> Tensor:
         return self._fprop(visible, parameters.weight, parameters.hidden_bias, self.stride)
 
     def _up(self, visible: Tensor, parameters: Parameters) -> Tensor:

@@ -93,9 +93,9 @@ class WakeSleepLearner:
         hidden = top.layer.down(top._chain[: len(rows)])[:, -len(prior(top.layer)) :]
         for trainer, pair in reversed([*zip(below, itertools.pairwise(wake), strict=True)]):
             hidden = hidden.reshape_as(pair[1])
-            dreamt, weight = trainer.layer.down(hidden), trainer.layer.weight
-            phases = (pair[0].reshape_as(dreamt), dreamt), (pair[1], hidden)
-            loss, hidden = trainer._update(*phases, weight, done), dreamt
+            negative, weight = trainer.layer.down(hidden), trainer.layer.weight
+            phases = (pair[0].reshape_as(negative), negative), (pair[1], hidden)
+            loss, hidden = trainer._update(*phases, weight, done), negative
         return loss
 
     def state_dict(self) -> dict[str, Tensor]:

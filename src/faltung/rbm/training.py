@@ -117,8 +117,8 @@ class Trainer:
             return visible.new_zeros(())
         visible, slow = in_format(visible, True), _channels_last(layer)
         hidden = layer._up(visible, slow)
-        dreamt, dreamt_hidden = self._run_chain(slow, hidden, generator)
-        return self._update((visible, dreamt), (hidden, dreamt_hidden), slow.weight, done)
+        negative, negative_hidden = self._run_chain(slow, hidden, generator)
+        return self._update((visible, negative), (hidden, negative_hidden), slow.weight, done)
 
     def state_dict(self) -> dict[str, Tensor]:
         """What the next step depends on, apart from the layer."""
@@ -199,6 +199,6 @@ class Trainer:
         move.sub_(weight, alpha=schedule.decay * windows).mul_(scale / windows)
 
         by_sample = signed.reshape(2, count, len(weight), -1).mean(-1)
-        mean, negated_dreamt_mean = by_sample.mean(1)
+        mean, negated_chain_mean = by_sample.mean(1)
         excess = mean - schedule.sparsity * kept  # Windows that are left out count as on target.
-        return move, (mean + negated_dreamt_mean - schedule.sparsity_cost * excess) * scale
+        return move, (mean + negated_chain_mean - schedule.sparsity_cost * excess) * scale

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from faltung.errors import ArgumentError, needing_extra
@@ -45,7 +46,7 @@ def read(path: Path, key: str | None, may_be_unknown: bool) -> Grids:
 
 
 def _npy(path: Path, key: str | None) -> NDArray[Any]:
-    return np.lib.format.open_memmap(path, "r")
+    return npy.open_memmap(path, "r")
 
 
 def _npz(path: Path, key: str | None) -> NDArray[Any]:
@@ -55,14 +56,11 @@ def _npz(path: Path, key: str | None) -> NDArray[Any]:
             if not name.endswith(".npy") or name.startswith("__MACOSX/"):
                 continue
             with archive.open(name) as file:
-                is_first_version = np.lib.format.read_magic(file) == (1, 0)
-                npy = np.lib.format
-                header = (
-                    npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-                )
+                is_old = npy.read_magic(file) == (1, 0)
+                header = npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0
                 shapes[name.removesuffix(".npy")] = header(file)[0]
         with archive.open(f"{_chosen(path, shapes, key)}.npy") as file:
-            return np.lib.format.read_array(file, allow_pickle=False)
+            return npy.read_array(file, allow_pickle=False)
 
 
 def _mat(path: Path, key: str | None) -> NDArray[Any]:
@@ -141,9 +139,8 @@ def _sides(path: Path, shape: Shape) -> Shape:
 def _full_scale(path: Path, stack: NDArray[Any], may_be_unknown: bool) -> int:
     """1 or 255."""
     for grid in stack:
-        is_valid = (grid >= -_ROUNDING) & (grid <= 255 + _ROUNDING) | (
-            grid == UNKNOWN
-        ) & may_be_unknown
+        is_valid = (grid >= -_ROUNDING) & (grid <= 255 + _ROUNDING)
+        is_valid |= (grid == UNKNOWN) & may_be_unknown
         if not is_valid.all():
             wanted = "from 0 to 1 or to 255" + f", or {UNKNOWN} where unknown" * may_be_unknown
             raise ArgumentError(f"{path} must hold values {wanted}, and has {grid[~is_valid][0]:g}")

@@ -102,8 +102,8 @@ def _is_barrier(node: Node, sharing: dict[Memory, list[Node]]) -> bool:
 def _may_read_otherwise(reader: Node, node: Node, barriers: set[Node]) -> bool:
     """Whether patterns might make it read the node before a write, or after one.
 
-    They copy a map to channels last where it is computed. And a fused layer may keep its inputs for
-    backward, where the model kept something else.
+    They copy a feature map to channels last where it is computed. And a fused layer may keep its
+    inputs for backward, where the model kept something else.
     """
     if node in overwrites.updated_statistics(reader):
         return False  # It would update a copy.

@@ -34,7 +34,7 @@ def rewrite(graph: Graph) -> None:
 
 
 def _spelt_out(node: Node) -> _Norm | None:
-    """A map that is multiplied or divided by a value for each pixel, as in `F.normalize`."""
+    """A feature map multiplied or divided by a value for each pixel, as in `F.normalize`."""
     name = nodes.operation(node)
     if name not in ("mul", "div") or len(node.all_input_nodes) != 2 or node.kwargs:
         return None
@@ -118,7 +118,7 @@ def _give(norm: _Norm) -> None:
     channels = pixels.new_empty(1, x.shape[1], *[1] * (x.dim() - 2))
     has_shift = any(name == "add" for name, _ in norm.affine)
     trial = Prologue(pixels if norm.is_centred else None, channels, pixels, activation=activation)
-    # One compiled kernel would sum and apply, so the map's only read is saved if it needs no sums.
+    # One compiled kernel would sum and apply, so the only read of x is saved if it needs no sums.
     is_gathered = producers.gain_of_statistics(norm.x, Statistics.PIXELS) > 0
     saved = steps.microseconds(end, 1 + is_gathered + editing.needs_gradient(end))
     if takers.gain(norm.x, trial._replace(shift=channels if has_shift else None)) + saved > 0:

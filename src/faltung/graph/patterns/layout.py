@@ -37,9 +37,9 @@ def rewrite(graph: Graph) -> None:
         elif nodes.operation(node) == "contiguous" and region[node]:
             node.replace_all_uses_with(node.all_input_nodes[0], readers.__contains__)
         elif region.get(node):
-            node.meta["val"] = regions.turned(nodes.traced(node))
+            node.meta["val"] = regions.to_channels_last(nodes.traced(node))
         else:
-            copy = editing.emit(node.next, regions.turned, node)
+            copy = editing.emit(node.next, regions.to_channels_last, node)
             node.replace_all_uses_with(copy, readers.__contains__)
 
 
@@ -47,7 +47,7 @@ def _pays(layers: dict[Node, Layer], region: dict[Node, list[Node]]) -> bool:
     as_given = turned = 0.0
     for layer in layers.values():
         traced = layer.traced
-        input, weight = regions.turned(traced.input), regions.turned(traced.weight)
+        input, weight = map(regions.to_channels_last, (traced.input, traced.weight))
         as_given += traced.microseconds
         turned += traced._replace(input=input, weight=weight, channels_last=True).microseconds
     entries = {each for read in region.values() for each in read if not region.get(each)}

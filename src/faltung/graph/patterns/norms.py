@@ -3,7 +3,7 @@
     convolution ──► + bias ──► norm ──► + residual ──► activation ──► convolution
 
 The first convolution may gather the norm's moments, and the second may apply its coefficients, so
-that the normalised map is never stored. The bias only moves the mean, so it needs no pass either.
+that the norm's result is never stored. The bias only moves the mean, so it needs no pass either.
 What the convolutions do not take goes to the norm family.
 """
 
@@ -81,8 +81,8 @@ def _gain_of_taking(call: NormCall, end: Node, takers: Takers) -> float:
     samples = x.shape[0] if call.norm.is_per_sample else 1
     table = x.new_empty(samples, x.shape[1], *[1] * (x.dim() - 2), dtype=torch.float32)
     prologue = Prologue(table, table, shift=table, activation=call.norm.activation)
-    # Forward, the norm and each gate read and write a map. Backward, the sums read two maps. A gate
-    # has two for its own sum, and one more pass, which the norm family cannot take in.
+    # Forward, the norm and each gate read and write a feature map. Backward, the sums read two. A
+    # gate has two for its own sum, and one more pass, which the norm family cannot take in.
     times = 2 + 2 * bool(takers.gates)
     times += editing.needs_gradient(end) * (2 + 4 * bool(takers.gates))
     return takers.gain(call.input, prologue) + steps.microseconds(end, times)

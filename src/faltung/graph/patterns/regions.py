@@ -53,7 +53,7 @@ def takes_either_format(node: Node) -> bool:
     return is_listed or is_pointwise(node) or is_ours(node)
 
 
-def maps_into(node: Node) -> list[Node]:
+def feature_maps_into(node: Node) -> list[Node]:
     """The feature maps that a node of the region reads, other than weights and broadcast ones."""
     if node.target is operator.getitem:
         return node.all_input_nodes[:1]
@@ -66,11 +66,11 @@ def maps_into(node: Node) -> list[Node]:
 
 
 def ahead_of(layers: Iterable[Node]) -> dict[Node, list[Node]]:
-    """The layers and all that leads to them in either format, each with the maps that it reads."""
+    """The layers and all that leads to them in either format, each with its feature maps."""
     region, waiting = dict[Node, list[Node]](), list(layers)
     while waiting:
         if (node := waiting.pop()) not in region:
-            region[node] = maps_into(node)
+            region[node] = feature_maps_into(node)
             waiting += filter(takes_either_format, region[node])
     return region
 
@@ -79,5 +79,5 @@ def readers(node: Node, region: dict[Node, list[Node]]) -> list[Node]:
     return [user for user in node.users if has_two_formats(node) and node in region.get(user, ())]
 
 
-def turned(tensor: Tensor) -> Tensor:
+def to_channels_last(tensor: Tensor) -> Tensor:
     return in_format(tensor, channels_last=True)

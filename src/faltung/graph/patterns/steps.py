@@ -51,7 +51,7 @@ def is_per_pixel(value: Any, x: Node) -> bool:
 
 
 def centring(node: Node) -> tuple[Node, Node | None]:
-    """The map, and the value for each pixel that the node takes from it, if it does that."""
+    """The feature map, and the value for each pixel that the node subtracts from it, if any."""
     if nodes.operation(node) == "sub" and (given := nodes.arguments(node))["alpha"] == 1:
         x, mean = given["self"], given["other"]
         if isinstance(x, Node) and is_per_pixel(mean, x):

@@ -112,20 +112,18 @@ class Kernels:
         # In both orders of a matrix, all that shares an entry lies along the middle axis.
         shape = (matrix.samples, splits * matrix.repeats, matrix.period)
         entries = (matrix.table_samples, matrix.channels)
-        parts = [Buffer.new(n, layout._replace(dtype=real).dense(False, shape)) for n in "12"]
-        sums = [
-            Buffer.new(n, layout._replace(dtype=torch.float64).dense(False, entries)) for n in "12"
-        ]
-        self._launch(
-            kernel, matrix, form, addresses._replace(first=parts[0], second=parts[1]), real
-        )
+        partial = layout._replace(dtype=real).dense(False, shape)
+        total = layout._replace(dtype=torch.float64).dense(False, entries)
+        first, second = (Buffer.new(name, partial) for name in "12")
+        sums = [Buffer.new(name, total) for name in "12"]
+        self._launch(kernel, matrix, form, addresses._replace(first=first, second=second), real)
         count = matrix.rows * matrix.repeats
-        self._add_up(parts, sums, shape, count if kernel is kernels.norm_moments else 0)
+        self._add_up((first, second), sums, shape, count if kernel is kernels.norm_moments else 0)
         return Partials(sums[0], sums[1], count, (entries[0], 1, entries[1], 1, 1))
 
-    def _add_up(self, parts: Any, totals: Any, shape: tuple[int, int, int], count: int) -> None:
-        params = tables.SumsParams._make((*parts, *totals, *shape, count))
-        types = (parts[0].layout.dtype, totals[0].layout.dtype)
+    def _add_up(self, partials: Any, totals: Any, shape: tuple[int, int, int], count: int) -> None:
+        params = tables.SumsParams._make((*partials, *totals, *shape, count))
+        types = (partials[0].layout.dtype, totals[0].layout.dtype)
         self._small_step(tables.norm_add_up, params, types, math.prod(shape))
 
     def _small_step(self, kernel: Any, params: Any, types: Any, entries: int) -> None:

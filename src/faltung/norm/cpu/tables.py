@@ -14,8 +14,8 @@ TASK_ENTRIES = 64
 class SumsParams(NamedTuple):
     """Two kinds of partial sum, shaped (samples, splits, columns), and their totals."""
 
-    first_parts: Any
-    second_parts: Any
+    first_partials: Any
+    second_partials: Any
     first: Any
     second: Any
     samples: int
@@ -25,14 +25,14 @@ class SumsParams(NamedTuple):
 
 
 def norm_add_up(params: SumsParams, types: tuple[torch.dtype, torch.dtype]) -> None:
-    """`types` are those of the parts and of the totals."""
+    """`types` are those of the partial sums and of the totals."""
     for entry in _entries(params.samples * params.columns):
         sample, column = entry // params.columns, entry % params.columns
         totals = [Accumulator(Vector.zeros()) for _ in range(2)]
         for split in loop(0, params.splits):
             place = (sample * params.splits + split) * params.columns + column
-            for total, parts in zip(totals, params[:2], strict=True):
-                total.set(total.value + (Pointer.at(parts, types[0]) + place).load_one())
+            for total, partials in zip(totals, params[:2], strict=True):
+                total.set(total.value + (Pointer.at(partials, types[0]) + place).load_one())
         with when(params.terms > 0):
             mean = totals[0].value / Vector.of(params.terms)
             squares = totals[1].value - mean * totals[0].value

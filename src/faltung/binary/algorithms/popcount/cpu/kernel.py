@@ -47,9 +47,8 @@ def _turn(params: Params, form: Form, first: Int, run: Run, turn: Int) -> None:
             pair(form, gathered + index * form.pitch)
 
     for output in loop(run.first, run.end, form.registers.vectors * current().lanes):
-        filters = Pointer.at(params.addresses.filters, item) + output * form.pitch * (
-            1 + by_lookups
-        )
+        offset = output * form.pitch * (1 + by_lookups)
+        filters = Pointer.at(params.addresses.filters, item) + offset
         panel_sums = sums + (output - run.first)
         if by_lookups:
             tables = params.addresses.tables

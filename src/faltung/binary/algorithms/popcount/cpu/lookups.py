@@ -38,8 +38,8 @@ _LOW_NIBBLES = 0x0F0F0F0F
 def filters(form: Form, panel: int, words: Tensor) -> Tensor:
     """From a row of words for each output."""
     padding = (0, form.pitch - form.depth, 0, form.padded_outputs - form.outputs)
-    octets = F.pad(words, padding).contiguous().view(torch.uint8)
-    nibbles = torch.stack([octets & 15, octets >> 4], dim=2).flatten(1)
+    packed_bytes = F.pad(words, padding).contiguous().view(torch.uint8)
+    nibbles = torch.stack([packed_bytes & 15, packed_bytes >> 4], dim=2).flatten(1)
     by_place = nibbles.unflatten(0, (-1, panel // GROUP, 2, GROUP // 2))
     return by_place.permute(0, 4, 1, 3, 2).contiguous()
 

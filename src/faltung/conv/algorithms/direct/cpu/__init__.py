@@ -18,9 +18,9 @@ from faltung.conv.algorithms.direct.cpu import kernels
 from faltung.conv.algorithms.direct.cpu.params import (
     TERMS,
     Channels,
+    FeatureMap,
     FiltersParams,
     Form,
-    Map,
     Params,
     Sharing,
     Terms,
@@ -92,7 +92,7 @@ def cost(problem: Problem, cpu: Cpu) -> Cost:
         amounts |= {name: amounts.get(name, 0) + amount for name, amount in own.items()}
     amounts["windows"] *= 1 + len(stages.operands(problem.prologue)) / 2
     amounts |= {"input bytes": problem.source.bytes, "output bytes": problem.result.bytes}
-    copied = (each for each in (problem.source, problem.result) if not _is_map(each))
+    copied = (each for each in (problem.source, problem.result) if not _is_addressable(each))
     amounts["copied bytes"] = sum(each.bytes for each in copied)
     return Cost.of("direct", problem, cpu, amounts)
 
@@ -108,7 +108,7 @@ def plan(problem: Problem, cpu: Cpu) -> Plan:
         if given is None:
             return None
         given = given.view(given.layout.broadcast(shape or given.layout.shape))
-        if _is_map(given.layout):
+        if _is_addressable(given.layout):
             return given
         copy = Buffer.new(f"copy of {given.name}", given.layout.dense(True))
         steps.append(elementwise.launch(given, copy, cpu))
@@ -122,11 +122,11 @@ def plan(problem: Problem, cpu: Cpu) -> Plan:
     }
     if bias:
         bias = readable(bias.view(bias.layout.broadcast((1, *bias.layout.shape))))
-    is_written = _is_map(result.layout)
+    is_written = _is_addressable(result.layout)
     target = result if is_written else Buffer.new("target", result.layout.dense(True))
     buffers = (readable(source), given.get("beside"), target, readable(residual))
-    maps = [_map(each) for each in buffers]
-    terms = Terms._make(_map(given.get(name)) for name in TERMS)
+    tensors = [_feature_map(each) for each in buffers]
+    terms = Terms._make(_feature_map(given.get(name)) for name in TERMS)
     activations = (problem.prologue.activation, residual is not None, problem.epilogue.activation)
     for phase, correlation in enumerate(correlations(problem)):
         channels, sharing = _channels(correlation, cpu), _share_out(correlation, cpu)
@@ -138,23 +138,25 @@ def plan(problem: Problem, cpu: Cpu) -> Plan:
         scratch = Buffer.flat("windows and sums", size, torch.float32, problem.device)
         addresses = (bias, filters, scratch, products.MULTIPLY)
         sizes = (*correlation.lines, channels, problem.source.shape[1], correlation.pixels, sharing)
-        params = Params._make((*maps, terms, *addresses, *sizes))
+        params = Params._make((*tensors, terms, *addresses, *sizes))
         form = Form(correlation.border, tuple(prologue), *activations)
         steps.append(Program(kernels.direct_fprop, Params, form).launch(threads, params))
     return Plan(steps if is_written else [*steps, elementwise.launch(target, result, cpu)])
 
 
-def _is_map(operand: Operand) -> bool:
+def _is_addressable(operand: Operand) -> bool:
     return is_evenly_spaced(operand) and 1 in (operand.strides[1], operand.shape[1])
 
 
-def _map(buffer: Buffer | None) -> Map:
-    return Map(buffer, buffer.layout.strides[0], _pitch(buffer.layout)) if buffer else Map()
+def _feature_map(buffer: Buffer | None) -> FeatureMap:
+    if buffer is None:
+        return FeatureMap()
+    return FeatureMap(buffer, buffer.layout.strides[0], _pitch(buffer.layout))
 
 
-def _pitch(map: Operand) -> int:
+def _pitch(tensor: Operand) -> int:
     """Between pixels. Lone ones count as neighbours of those in the next sample."""
-    return pixel_stride(map) if math.prod(map.shape[2:]) > 1 else map.strides[0]
+    return pixel_stride(tensor) if math.prod(tensor.shape[2:]) > 1 else tensor.strides[0]
 
 
 def _taps(correlation: Correlation) -> list[int]:
@@ -197,7 +199,7 @@ def _tasks(correlation: Correlation, block: int, runs: int) -> int:
 def _is_read_in_place(correlation: Correlation) -> bool:
     """Whether row n of the product is pixel n of the source, counted across samples."""
     problem, pixels = correlation.problem, correlation.pixels // correlation.samples
-    source = problem.source if _is_map(problem.source) else problem.source.dense(True)
+    source = problem.source if _is_addressable(problem.source) else problem.source.dense(True)
     is_even = correlation.samples == 1 or source.strides[0] == pixels * _pitch(source)
     is_whole = all(
         (line.taps, line.stride, line.source) == (1, 1, Span(line.length, line.source.stride))

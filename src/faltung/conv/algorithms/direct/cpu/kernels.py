@@ -6,7 +6,7 @@ sums while they are in L1. A 1x1 layer without a prologue multiplies the source 
 """
 
 from faltung.conv.algorithms.direct.cpu import windows
-from faltung.conv.algorithms.direct.cpu.params import FiltersParams, Form, Map, Params
+from faltung.conv.algorithms.direct.cpu.params import FeatureMap, FiltersParams, Form, Params
 from faltung.conv.algorithms.direct.cpu.windows import Block, Segment, pixel_of
 from faltung.fusion.languages import CPU
 from faltung.runtime.cpu import products
@@ -62,18 +62,18 @@ def direct_fprop(params: Params, form: Form) -> None:
 
 def _written_soon(params: Params, form: Form, block: Block, output: Int) -> tuple[Rows, ...]:
     """Only a hint, which is right where the block's pixels are neighbours in the target."""
-    maps = (params.target, params.residual)[: 1 + form.has_residual]
+    tensors = (params.target, params.residual)[: 1 + form.has_residual]
     segment = Segment.at(params, block, block.first)
-    return tuple(_rows(params, map, segment, output) for map in maps)
+    return tuple(_rows(params, tensor, segment, output) for tensor in tensors)
 
 
-def _rows(params: Params, map: Map, segment: Segment, output: Int) -> Rows:
+def _rows(params: Params, tensor: FeatureMap, segment: Segment, output: Int) -> Rows:
     """Of a feature map in the target's shape."""
     spans = (params.planes.target, params.rows.target, params.cols.target)
     places = (span.first + span.step * at for span, at in zip(spans, segment[1:4], strict=True))
     offset = sum(place * span.stride for place, span in zip(places, spans, strict=True))
-    pitch = spans[2].step * spans[2].stride * map.pixel_stride
-    return Rows(pixel_of(map, segment.sample, offset) + output, pitch)
+    pitch = spans[2].step * spans[2].stride * tensor.pixel_stride
+    return Rows(pixel_of(tensor, segment.sample, offset) + output, pitch)
 
 
 def _finish(params: Params, form: Form, block: Block, sums: Rows, first: Int, outputs: Int) -> None:

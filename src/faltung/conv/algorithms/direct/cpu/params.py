@@ -29,8 +29,8 @@ class Form(NamedTuple):
     after: Activation
 
 
-class Map(NamedTuple):
-    """A feature map whose channels are adjacent, and whose pixels are evenly spaced."""
+class FeatureMap(NamedTuple):
+    """One whose channels are adjacent, and whose pixels are evenly spaced."""
 
     address: Any = None
     sample_stride: int = 0
@@ -38,10 +38,10 @@ class Map(NamedTuple):
 
 
 class Terms(NamedTuple):
-    mean: Map
-    scale: Map
-    shift: Map
-    gate: Map
+    mean: FeatureMap
+    scale: FeatureMap
+    shift: FeatureMap
+    gate: FeatureMap
 
 
 class Channels(NamedTuple):
@@ -67,10 +67,10 @@ class Sharing(NamedTuple):
 
 
 class Params(NamedTuple):
-    source: Map
-    beside: Map
-    target: Map
-    residual: Map
+    source: FeatureMap
+    beside: FeatureMap
+    target: FeatureMap
+    residual: FeatureMap
     terms: Terms
     bias: Any
     filters: Any

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from faltung.conv.algorithms.direct.correlation import Line
-from faltung.conv.algorithms.direct.cpu.params import TERMS, Form, Map, Params
+from faltung.conv.algorithms.direct.cpu.params import TERMS, FeatureMap, Form, Params
 from faltung.fusion.activations import IDENTITY
 from faltung.fusion.languages import CPU
 from faltung.runtime.cpu.borders import resolve
@@ -59,8 +59,9 @@ def segments(params: Params, block: Block) -> Iterator[Segment]:
         yield Segment.at(params, block, maximum(start, block.first))
 
 
-def pixel_of(map: Map, sample: Int, pixel: Integer) -> Pointer:
-    return Pointer.at(map.address) + (sample * map.sample_stride + pixel * map.pixel_stride)
+def pixel_of(tensor: FeatureMap, sample: Int, pixel: Integer) -> Pointer:
+    offset = sample * tensor.sample_stride + pixel * tensor.pixel_stride
+    return Pointer.at(tensor.address) + offset
 
 
 def gather(params: Params, form: Form, block: Block, first: Int, end: Int, windows: Rows) -> None:
@@ -144,8 +145,8 @@ def _prepare(
     for source, channel, length in parts:
         for index, count in Vector.cover(length):
             terms = {
-                name: (pixel_of(map, sample, 0) + (channel + index)).load_first(count)
-                for name, map in zip(TERMS, params.terms, strict=True)
+                name: (pixel_of(tensor, sample, 0) + (channel + index)).load_first(count)
+                for name, tensor in zip(TERMS, params.terms, strict=True)
                 if name in form.terms
             }
             values = _prologue(form, (source + index).load_first(count), terms)

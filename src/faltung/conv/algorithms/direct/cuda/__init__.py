@@ -97,9 +97,8 @@ def _of_epilogue(problem: Problem) -> list[str]:
     if slope and not slope.prologue.beside and operands.is_addressable(slope.input, shape):
         fused += ["slope"] * _has_terms(slope.prologue, shape)
     has_phases = problem.pass_ == Pass.DGRAD and max(problem.geometry.stride) > 1
-    fused += ["statistics"] * (not has_phases) + ["types"] * (
-        problem.result.dtype in operands.DTYPES
-    )
+    fused += ["statistics"] * (not has_phases)
+    fused += ["types"] * (problem.result.dtype in operands.DTYPES)
     return [*fused, "activation"]
 
 
@@ -114,10 +113,11 @@ def has_room(problem: Problem, gpu: Gpu) -> bool:
 
 
 def candidates(correlation: Correlation, gpu: Gpu) -> Iterator[Tiling]:
-    maps = [Buffer(given.name, _addressable(given.layout)) for given in _maps(correlation.problem)]
+    given = _feature_maps(correlation.problem)
+    sources = [Buffer(each.name, _addressable(each.layout)) for each in given]
     if correlation.problem.pass_ == Pass.WGRAD:
-        return wgrad.tilings(correlation, maps[0], maps[1], gpu)
-    return fprop.tilings(correlation, maps[0], gpu)
+        return wgrad.tilings(correlation, sources[0], sources[1], gpu)
+    return fprop.tilings(correlation, sources[0], gpu)
 
 
 @functools.lru_cache(256)
@@ -130,7 +130,7 @@ def tilings(problem: Problem, gpu: Gpu) -> list[Tiling]:
 
 def copies(problem: Problem) -> list[Buffer]:
     """The feature maps that kernels cannot read as they lie."""
-    return [given for given in _maps(problem) if _addressable(given.layout) != given.layout]
+    return [given for given in _feature_maps(problem) if _addressable(given.layout) != given.layout]
 
 
 def cost(problem: Problem, gpu: Gpu) -> Cost:
@@ -153,7 +153,7 @@ def plan(problem: Problem, gpu: Gpu) -> Plan:
     return steps
 
 
-def _maps(problem: Problem) -> tuple[Buffer, ...]:
+def _feature_maps(problem: Problem) -> tuple[Buffer, ...]:
     """Those that are read in patches."""
     return problem.buffers[: 2 if problem.pass_ == Pass.WGRAD else 1]
 

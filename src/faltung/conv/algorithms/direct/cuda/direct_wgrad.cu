@@ -4,9 +4,43 @@
 // patches of the input and of the output's gradient in a ring. Its consumers multiply them: the
 // input through registers, where each warp can read another tap, and the gradient in place.
 //
-// kStack taps along one axis shift the gradient instead, and lie side by side in one factor. For
-// taps along rows, the gradient's patch is [row][8 channels][column], so the factor runs on from
-// row to row. For taps along columns, its core matrices overlap, kColStacking columns apart.
+//     global memory ──► producer warpgroups ──► ring of kSlots ──► consumer warpgroups ──► partial
+//                       prologue, padding       pairs of patches   wgmma                   sums
+//
+// Stacked taps. With few output channels, a product would have few columns. But along one axis
+//
+//     dw[tap] = Σ input[p + tap] · gradient[p] = Σ input[q] · gradient[q - tap]
+//
+// so kStack taps can shift the gradient instead, and share one load of the input. They lie side by
+// side in the right factor. For a 3x3 filter with 16 inputs and 16 outputs, and its rows stacked:
+//
+//                                           right factor: the gradient, kDepth pixels deep
+//                                           ┌───────────┬───────────┬───────────┐
+//     left factor: the input at row q       │ row q - 2 │ row q - 1 │ row q     │
+//                                           └───────────┴───────────┴───────────┘
+//     warp  octet  column tap  inputs       ┌───────────┬───────────┬───────────┐
+//       0     0        0        0 to 7      │ row tap 2 │ row tap 1 │ row tap 0 │
+//             1        0        8 to 15     │           │           │           │
+//       1     2        1        0 to 7      │           │           │           │
+//             3        1        8 to 15     │  64 x 16  │  64 x 16  │  64 x 16  │
+//       2     4        2        0 to 7      │   sums    │   sums    │   sums    │
+//             5        2        8 to 15     │           │           │           │
+//       3    6, 7     spare: never used     │           │           │           │
+//                                           └───────────┴───────────┴───────────┘
+//                                            ◄──── kWidth = kStack · 16 ──────►
+//
+// Octets. An octet is 8 rows of a product: 8 adjacent inputs of one tap, which in 16 bits are one
+// chunk of a pixel. Each octet is loaded from an address of its own, so one product mixes taps, and
+// few inputs still fill its 64 rows. partial_sums.cuh numbers the octets.
+//
+// wgmma reads the right factor 8 columns at a time, at a constant pitch. For stacked row taps, the
+// gradient's patch is [row][8 channels][column], so that pitch runs on from row to row. For stacked
+// column taps, a factor has only 8 outputs, and its core matrices overlap:
+//
+//     gradient's column     0 1 2 3 4 5 6 7 8 9     kColStacking = 1
+//     tap 2                 ───────────────
+//     tap 1                   ───────────────
+//     tap 0                     ───────────────
 
 #include "partial_sums.cuh"
 #include "patch.cuh"

@@ -117,10 +117,8 @@ class Tiling:
             + values * target.instructions
             + copies * sums
         )
-        loaded, stored = (
-            self.parts * layout.loaded_bytes(self.source),
-            values * WARPGROUP_SIZE * target.bytes,
-        )
+        loaded = self.parts * layout.loaded_bytes(self.source)
+        stored = values * WARPGROUP_SIZE * target.bytes
         shared = reading + 2 * (loaded + stored * target.waste) / model.SHARED_BYTES_PER_CYCLE
 
         steps = self.walk.steps(march_of(correlation), self.stack - 1, self._planes_of_zeros)
@@ -171,10 +169,8 @@ class Tiling:
         )
         widths = (self.width, *[self.width * tile.products] * tile.shares_windows)
         program = wgmma.with_products(program, dtype, *widths)
-        filters, (target, statistics) = (
-            self._filters(),
-            self.target.launched(tile.outputs, self.walk),
-        )
+        filters = self._filters()
+        target, statistics = self.target.launched(tile.outputs, self.walk)
         launch = program._replace(shared_bytes=self.shared_bytes).launch(
             self.blocks,
             tile.warpgroups * WARPGROUP_SIZE,

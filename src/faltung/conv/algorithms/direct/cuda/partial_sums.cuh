@@ -13,7 +13,7 @@
 
 struct alignas(16) Quad { float values[4]; };
 
-// An octet is 8 rows of the matrix: adjacent inputs of one tap.
+// An octet is 8 rows of the matrix: adjacent inputs of one tap. direct_wgrad.cu has a diagram.
 constexpr int kOctets = Planes::taps * Rows::taps * Cols::taps * kInputs / 8;
 constexpr int kProducts = (kOctets + 7) / 8;
 constexpr int kPanelOutputs = kColStacking ? 8 : kOutputs, kPanels = kOutputs / kPanelOutputs;

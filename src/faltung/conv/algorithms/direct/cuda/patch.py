@@ -38,10 +38,8 @@ class Source(NamedTuple):
         dtype: torch.dtype,
     ) -> "Source":
         prologue = operands.as_buffers(prologue, "prologue_")
-        run, (samples, channels, *size) = (
-            operands.run_along(spans[2], longest_run),
-            buffer.layout.shape,
-        )
+        run = operands.run_along(spans[2], longest_run)
+        samples, channels, *size = buffer.layout.shape
         own, beside, all_channels = Tensor.of(buffer, buffer.layout.shape, run), Tensor(), channels
         if prologue.beside:
             beside = Tensor.of(prologue.beside, prologue.beside.layout.shape, run)

@@ -178,10 +178,8 @@ class Target(NamedTuple):
         )
 
     def _merge_pixels(self, parts: tuple[Buffer, Buffer], outputs: int) -> Launch:
-        pixels, names = (
-            self.shape[0] * self.pixels,
-            ("first_parts", "second_parts", "first", "second"),
-        )
+        pixels = self.shape[0] * self.pixels
+        names = ("first_parts", "second_parts", "first", "second")
         constants = {
             "kHasSlope": self.has_slope,
             "kTargetChannels": self.shape[1],

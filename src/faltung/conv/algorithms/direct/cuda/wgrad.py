@@ -131,10 +131,8 @@ class Tiling:
         consumer = math.prod(self.own) * self.depth * self.width / 2 + model.in_turn(0, waits)
         producer = model.in_turn(producing, 2) / (_WARPGROUPS - tile.consumers)
 
-        waves, march = (
-            ceil_div(self.walk.shares * self.slices, self.gpu.multiprocessors),
-            march_of(correlation),
-        )
+        waves = ceil_div(self.walk.shares * self.slices, self.gpu.multiprocessors)
+        march = march_of(correlation)
         steps, loads = (
             waves * self.walk.steps(march, n) for n in (0, correlation.planes.reach - 1)
         )
@@ -179,16 +177,13 @@ class Tiling:
         )
         program = wgmma.with_products(program, dtype, self.width)
         floats = self.slices * self.products * wgmma.ROWS * self.panels * self.width
-        device, sources = (
-            correlation.problem.device,
-            {"input": self.input, "gradient": self.gradient},
-        )
+        device = correlation.problem.device
+        sources = {"input": self.input.argument, "gradient": self.gradient.argument}
         sums = Buffer.flat("partial sums", self.walk.shares * floats, torch.float32, device)
         multiply = program._replace(shared_bytes=self.slots * self.slot_bytes).launch(
             self.walk.shares * self.slices,
             _WARPGROUPS * WARPGROUP_SIZE,
-            operands={name: each.argument for name, each in sources.items()}
-            | {"partial_sums": sums},
+            operands=sources | {"partial_sums": sums},
             params={"walk": self.walk},
         )
         reduce = Program.of(FOLDER / "direct_reduce.cu", **matrix).launch(

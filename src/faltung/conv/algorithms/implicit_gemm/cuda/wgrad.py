@@ -67,9 +67,7 @@ def _launch(problem: Problem, tiling: Tiling, groups: int, splits: int, *buffers
         rows=Multiple(rows, grad_output.view.run),
         cols=Fixed(cols),
         col_blocks=Fixed(ceil_div(cols, tile.cols)),
-        share=ceil_div(
-            rows, tile.rows * (1 if by_position else splits)
-        ),  # tiles of rows in a split
+        share=ceil_div(rows, tile.rows * (1 if by_position else splits)),  # tiles in a split
         tile=Tile(*map(Fixed, tile)),
         precision=Precision.of(tiling.precision),
         border=geometry.border.name.lower(),
