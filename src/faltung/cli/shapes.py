@@ -3,9 +3,9 @@
 import contextlib
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -16,12 +16,13 @@ from typer import Argument, Option
 
 from faltung import rbm
 from faltung.cli import terminal
+from faltung.cli.shape_reader import Reader, files_under, not_empty
 from faltung.cli.terminal import DeviceName, DeviceOption
 from faltung.errors import ArgumentError
 from faltung.rbm import depth
 from faltung.rbm.depth import View
 from faltung.rbm.examples import UNKNOWN
-from faltung.rbm.geometry import SIDE, UNIT_CUBE, Camera, Placement
+from faltung.rbm.geometry import SIDE, Camera
 from faltung.runtime import files
 from faltung.shapes import folders, grids, views, writing
 from faltung.shapes.volumes import Grids
@@ -82,7 +83,7 @@ def train(
     scale: dict[str, Any] = {"width": width, "duration": duration}
     net = rbm.shapenets(len(names), class_names=names, generator=generator, **scale).to(where)
 
-    reader = _Reader(rotations, up, key)
+    reader = Reader(rotations, up, key)
     shapes = dict(terminal.each_file("Reading", list(found.train), reader.whole))
     if lost := set(names) - {found.train[path] for path in shapes}:
         raise ArgumentError(f"no file of the class {min(lost)} can be read")
@@ -128,9 +129,9 @@ def classify(
     device: DeviceOption = "auto",
 ) -> None:
     """Print the likeliest class of each shape, and its probability."""
-    net, found = _load(model, device), _files(paths)
-    reader = _Reader(rotations, up, key, camera, missing)
-    read = terminal.each_file("Reading", found, lambda p: _not_empty(p, reader.partial(p)[0]))
+    net, found = _load(model, device), files_under(paths)
+    reader = Reader(rotations, up, key, camera, missing)
+    read = terminal.each_file("Reading", found, lambda p: not_empty(p, reader.partial(p)[0]))
     answers = [(path, _probabilities(net, each, seed)) for path, each in read]
     for path, probabilities in answers:
         _print_classes(net, path, probabilities)
@@ -154,8 +155,8 @@ def complete(
 ) -> None:
     """Fill in the unknown voxels of a shape."""
     writing.check_writable(target)
-    net, reader = _load(model, device), _Reader(1, up, key, camera, missing)
-    partial = _not_empty(source, reader.partial(source)[0])[:, 0]
+    net, reader = _load(model, device), Reader(1, up, key, camera, missing)
+    partial = not_empty(source, reader.partial(source)[0])[:, 0]
     if any(out.exists() and out.samefile(source) for out in (target, writing.picture_path(target))):
         raise ArgumentError(f"OUT must not be IN, or {source} would be lost")
     if hide is not None:
@@ -184,7 +185,7 @@ def next_view(
 ) -> None:
     """Rank places for the camera by how much each should tell about the class."""
     net = _load(model, device)
-    partial, placement = _Reader(1, up, key, camera, missing).partial(source)
+    partial, placement = Reader(1, up, key, camera, missing).partial(source)
     if len(partial) > 1 or not (partial == UNKNOWN).any():
         raise ArgumentError(f"{source} must show one shape, with voxels that are unknown")
     azimuths = np.linspace(0, 360, candidates, endpoint=False)
@@ -207,7 +208,7 @@ def render(
     key: Key = None,
 ) -> None:
     """Make depth images of a shape, and the file of their cameras."""
-    voxels = _Reader(1, up, key).whole(source)
+    voxels = Reader(1, up, key).whole(source)
     if len(voxels) > 1:
         raise ArgumentError(f"{source} must hold one shape, not {len(voxels)}")
     cameras = [Camera.orbiting(each, elevation) for each in azimuth]
@@ -227,10 +228,10 @@ def similar(
     device: DeviceOption = "auto",
 ) -> None:
     """Print the shapes that are most like one, and the distances of their features."""
-    net, found = _load(model, device), _files(paths)
-    if len(turned := _Reader(rotations, up, key).whole(query)) > 1:
+    net, found = _load(model, device), files_under(paths)
+    if len(turned := Reader(rotations, up, key).whole(query)) > 1:
         raise ArgumentError(f"{query} must hold one shape, not {len(turned)}")
-    gallery = dict(terminal.each_file("Reading", found, _Reader(1, up, key).whole))
+    gallery = dict(terminal.each_file("Reading", found, Reader(1, up, key).whole))
     names = [name for path, each in gallery.items() for name in _names(path, len(each))]
     if names:
         voxels = np.concatenate([_views(each) for each in gallery.values()])
@@ -262,52 +263,6 @@ def sample(
     _write(target, voxels[:, 0].cpu().numpy() > threshold, None)
 
 
-class _Reader(NamedTuple):
-    """The options that say how files are read."""
-
-    rotations: int
-    up: Axis | None
-    key: str | None
-    camera: tuple[float, float, float, float] | None = None
-    missing: str = "unknown"
-
-    def whole(self, path: Path) -> Grids:
-        return _not_empty(path, grids.read(path, self.rotations, self.up, key=self.key))
-
-    def partial(self, path: Path) -> tuple[Grids, Placement]:
-        if path.suffix.lower() == ".json":
-            seen = views.read_views(path, self.up or "z")
-        elif path.suffix.lower() != ".png":
-            read = grids.read(path, self.rotations, self.up, may_be_unknown=True, key=self.key)
-            return read, UNIT_CUBE
-        elif self.camera is None:
-            raise ArgumentError(f"{path} needs --camera FX FY CX CY, or a .json file of views")
-        else:
-            fx, fy, cx, cy = self.camera
-            intrinsics = [[fx, 0, cx], [0, fy, cy], [0, 0, 1]]
-            seen = [views.read_depth(path, intrinsics, missing=self.missing)]
-        try:
-            placement = depth.locate(*seen)
-        except ArgumentError as error:
-            raise ArgumentError(f"{path}: {error}") from None
-        return depth.observe(*seen, placement=placement).numpy()[None, None], placement
-
-
-def _not_empty(path: Path, shapes: Grids) -> Grids:
-    """A network names a class even for nothing, and is sure of it."""
-    if shapes.max() < 1:
-        hint = f"; int8 turns 255 into {UNKNOWN}" * bool(shapes.min() == UNKNOWN)
-        raise ArgumentError(f"{path} shows no object, as no voxel is set{hint}")
-    return shapes
-
-
-def _files(paths: Sequence[Path]) -> list[Path]:
-    found = [each for p in paths for each in (folders.shapes_under(p) if p.is_dir() else [p])]
-    if not found:
-        raise ArgumentError(f"{paths[0]} holds no file that ends in {', '.join(grids.ENDINGS)}")
-    return found
-
-
 def _load(model: Path, device: DeviceName) -> rbm.DeepBeliefNet:
     net = rbm.load(model)
     if net.layers[0].visible_shape != (1, SIDE, SIDE, SIDE) or not net.class_names:
@@ -333,7 +288,7 @@ def _probabilities(net: rbm.DeepBeliefNet, shapes: Grids, seed: int = 0) -> torc
     return probabilities.unflatten(0, shapes.shape[:2]).mean(1)
 
 
-def _test(net: rbm.DeepBeliefNet, classes: dict[Path, str], reader: _Reader) -> None:
+def _test(net: rbm.DeepBeliefNet, classes: dict[Path, str], reader: Reader) -> None:
     by_file = [
         [net.class_names[index] == classes[path] for index in _probabilities(net, each).argmax(1)]
         for path, each in terminal.each_file("Reading", list(classes), reader.whole)
