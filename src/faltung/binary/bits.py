@@ -46,14 +46,28 @@ class BitTensor:
         return self._words.nbytes
 
     def to(self, device: torch.device | str | int) -> "BitTensor":
-        """The same bits on `device`. For another type, use `unpack`."""
+        """The same bits on `device`. For another type, use `unpack`.
+
+        Raises:
+            ArgumentError: if `device` is a dtype.
+
+        >>> pack(torch.ones(1, 8)).to("meta")
+        BitTensor(shape=(1, 8), device='meta')
+        """
         if isinstance(device, torch.dtype):
             raise ArgumentError(f"device must be a device, not {device}; unpack({device}) casts")
         words = self._words.to(device=device)
         return self if words is self._words else BitTensor(words, self.shape)
 
     def flatten(self, start_dim: int = 1) -> "BitTensor":
-        """A row for each sample, in the order of `torch.flatten(x, 1)`."""
+        """A row for each sample, in the order of `torch.flatten(x, 1)`.
+
+        Raises:
+            ArgumentError: if `start_dim` is not 1.
+
+        >>> pack(torch.ones(2, 4, 3, 3)).flatten(1).shape
+        torch.Size([2, 36])
+        """
         if start_dim != 1:
             raise ArgumentError(f"start_dim must be 1, since bits stay on axis 1, not {start_dim}")
         if self.shape[2:].numel() == 1:
@@ -61,7 +75,14 @@ class BitTensor:
         return pack(self.unpack(torch.int8).flatten(1))
 
     def unpack(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """As +1 and -1, channels last."""
+        """A tensor of +1 and -1 in `dtype`, of the same shape. It is channels last.
+
+        Raises:
+            ArgumentError: if `dtype` cannot hold -1.
+
+        >>> pack(torch.tensor([[3.0, -0.5]])).unpack(torch.int8)
+        tensor([[ 1, -1]], dtype=torch.int8)
+        """
         if not dtype.is_signed:
             raise ArgumentError(f"dtype must be able to hold -1, which {dtype} cannot")
         places = torch.arange(8, dtype=torch.int8, device=self.device)

@@ -83,6 +83,8 @@ def linear(
 ) -> Any:
     """`conv2d` for input (N, C_in) and weight (C_out, C_in): the sums are `input @ weight.T`.
 
+    The result is (N, C_out). The other arguments and the errors are those of `conv2d`.
+
     >>> from faltung.binary import pack
     >>> linear(pack(torch.ones(1, 70)), pack(-torch.ones(2, 70)), bias=torch.tensor([0, 5]))
     tensor([[-70, -65]], dtype=torch.int32)

@@ -144,7 +144,13 @@ class BinaryConv2d(_Binary, nn.Conv2d):
 
 
 class BinaryLinear(_Binary, nn.Linear):
-    """`torch.nn.Linear` on signs. It takes the options of `BinaryConv2d`, less `pad_value`.
+    """`torch.nn.Linear` on the signs of its input and of its float `weight`.
+
+    It takes (..., in_features) and gives (..., out_features). Beside torch's arguments it takes
+    `binarize_input`, `scaled` and `surrogate`, as `BinaryConv2d` does.
+
+    Raises:
+        ArgumentError: for an unknown `surrogate`.
 
     >>> BinaryLinear(64, 10, scaled=True)(torch.randn(2, 64)).shape
     torch.Size([2, 10])
@@ -156,7 +162,7 @@ class BinaryLinear(_Binary, nn.Linear):
 
 @torch.no_grad()
 def clip_weights(model: nn.Module) -> None:
-    """Holds the binary layers' weights within ±1, past which they would get no gradient.
+    """Clamps the weights of `model`'s binary layers to ±1, past which they get no gradient.
 
     Call it after each step of the optimizer. A parametrized weight is left as it is.
 

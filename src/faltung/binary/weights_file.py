@@ -22,6 +22,10 @@ def save_weights(model: nn.Module, path: PathLike) -> None:
     That is their signs, and for `scaled` layers each filter's mean|W|. To go on training, save with
     torch instead.
 
+    Args:
+        model: any module. All but its binary weights are stored as they are.
+        path: a file to write. One of that name is replaced.
+
     Raises:
         ArgumentError: if `model` is not a module or has a frozen part, or `path` cannot be
             written.
@@ -49,6 +53,10 @@ def load_weights(model: nn.Module, path: PathLike) -> None:
     """Loads what `save_weights` wrote into a model of the same build, which then predicts the same.
 
     `save_weights` has an example.
+
+    Args:
+        model: is changed in place. It has the names and shapes of the one that was saved.
+        path: the file. Nothing in it is unpickled.
 
     Raises:
         ArgumentError: if the file is damaged, foreign, too new or of another model. `model` is then

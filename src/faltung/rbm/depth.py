@@ -69,9 +69,18 @@ class View:
 
 
 def render(voxels: Any, camera: Camera, placement: Placement = UNIT_CUBE) -> Tensor:
-    """The depth images of grids (..., 30, 30, 30), with infinity where a ray meets no voxel.
+    """The depth images of grids, with infinity where a ray meets no voxel.
 
-    Voxels over 0.5 are solid cubes.
+    Args:
+        voxels: (..., 30, 30, 30). Those over 0.5 are solid cubes.
+        camera: where they are seen from.
+        placement: where the grid lies in the camera's world.
+
+    Returns:
+        float32 distances along the camera's z, (..., height, width), on the device of `voxels`.
+
+    Raises:
+        ArgumentError: if `voxels` has another shape, or another argument has the wrong type.
 
     >>> wall = torch.zeros(30, 30, 30)
     >>> wall[:15] = 1
@@ -144,8 +153,12 @@ def locate(*views: View) -> Placement:
 def observe(*views: View, placement: Placement | None = None) -> Tensor:
     """An int8 grid (..., 30, 30, 30): 0 before the surface, 1 on it, and -1 where it is unknown.
 
-    Over several views, occupied beats free, and both beat unknown. The default `placement` is
-    `locate(*views)`.
+    Args:
+        *views: one `View` or more. Where they differ, occupied beats free, and both beat unknown.
+        placement: where the grid lies in their world. The default is `locate(*views)`.
+
+    Raises:
+        ArgumentError: as `locate` does, and if the views hold stacks of different shapes.
 
     >>> camera = Camera.orbiting(azimuth=0, elevation=0)
     >>> box = torch.zeros(30, 30, 30)

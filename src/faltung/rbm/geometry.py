@@ -65,11 +65,11 @@ class Placement:
             raise ArgumentError("voxel_size must be more than 0")
 
     def to_grid(self, points: Array) -> Array:
-        """In voxels from the grid's corner."""
+        """`points` of the world, (..., 3), in voxels from the grid's corner."""
         return (points - self.centre) / self.voxel_size + SIDE / 2
 
     def voxel_centres(self) -> Array:
-        """In the world, (30³, 3)."""
+        """The centre of each voxel in the world, (30³, 3)."""
         indices = np.indices(GRID).reshape(3, -1).T
         return (indices + 0.5 - SIDE / 2) * self.voxel_size + self.centre
 
@@ -85,6 +85,9 @@ class Camera:
         size: the image's height and width.
         pose: the 4x4 matrix from the camera to the world. By default the camera stands upright at
             the origin, and looks along y.
+
+    Raises:
+        ArgumentError: if a matrix has another form, or a side has more than 8192 pixels.
 
     >>> Camera([[525, 0, 319.5], [0, 525, 239.5], [0, 0, 1]], (480, 640)).rays().shape
     (480, 640, 3)
@@ -116,7 +119,13 @@ class Camera:
     ) -> Self:
         """An upright camera that sees a whole shape, from 2.5 times its length, in 128x128 pixels.
 
-        `azimuth` is in degrees from x towards y, and `elevation` in degrees above the horizon.
+        Args:
+            azimuth: degrees from x towards y, from -360 to 360.
+            elevation: degrees above the horizon, from -90 to 90.
+            placement: where the shape's grid lies.
+
+        Raises:
+            ArgumentError: if an angle is out of range, or `placement` is no `Placement`.
 
         >>> Camera.orbiting(azimuth=90, elevation=0).position.round(3)
         array([0. , 2.5, 0. ])
@@ -139,6 +148,7 @@ class Camera:
 
     @property
     def position(self) -> Array:
+        """The camera's x, y and z in the world."""
         return self.pose[:3, 3]
 
     def rays(self) -> Array:
@@ -149,7 +159,13 @@ class Camera:
 
     @np.errstate(all="ignore")  # for points in the camera's own plane
     def project(self, points: Array) -> tuple[NDArray[np.intp], Array]:
-        """Each point's pixel, as an index into the flat image or -1 outside it, and its depth."""
+        """Each point's pixel, as an index into the flat image or -1 outside it, and its depth.
+
+        `points` are in the world, (n, 3). Both results are (n,).
+
+        >>> Camera(np.eye(3), size=(1, 2)).project(np.array([[2.0, 2.0, 0.0]]))
+        (array([1]), array([2.]))
+        """
         local = np.linalg.solve(self.pose[:3, :3], (points - self.position).T)
         x, y, depth = self.intrinsics @ local
         row, column, (height, width) = np.round(y / depth), np.round(x / depth), self.size

@@ -38,15 +38,37 @@ class Layer(nn.Module, abc.ABC):
         self.visible_bias = nn.Parameter(torch.zeros(visible))
 
     def up(self, visible: Tensor) -> Tensor:
-        """The probability of each hidden unit, (N, *hidden_shape)."""
+        """The probability of each hidden unit, (N, *hidden_shape).
+
+        Args:
+            visible: (N, *visible_shape). A dense layer flattens any shape with as many units.
+
+        Raises:
+            ArgumentError: if it is not such a tensor, on the layer's device.
+
+        >>> RBM(4, 3).up(torch.ones(2, 4)).shape
+        torch.Size([2, 3])
+        """
         return self._up(self._checked("visible", visible, self.visible_shape), self._slow)
 
     def down(self, hidden: Tensor) -> Tensor:
-        """The probability of each visible unit, (N, *visible_shape)."""
+        """The probability of each visible unit, (N, *visible_shape).
+
+        `hidden` is (N, *hidden_shape). The errors are those of `up`.
+
+        >>> RBM(4, 3).down(torch.ones(2, 3)).shape
+        torch.Size([2, 4])
+        """
         return self._down(self._checked("hidden", hidden, self.hidden_shape), self._slow)
 
     def free_energy(self, visible: Tensor) -> Tensor:
-        """-log Σ_h exp(-E(v, h)) for each sample, (N,)."""
+        """-log Σ_h exp(-E(v, h)) for each sample, (N,).
+
+        `visible` and the errors are as for `up`.
+
+        >>> RBM(4, 3).free_energy(torch.ones(2, 4)).shape
+        torch.Size([2])
+        """
         visible = self._checked("visible", visible, self.visible_shape)
         logits = self._hidden_logits(visible, self._slow)
         hidden_term = F.softplus(logits, threshold=40).flatten(1).sum(1)
@@ -100,6 +122,13 @@ class Layer(nn.Module, abc.ABC):
 class RBM(Layer):
     """Every visible unit joined to every hidden one. `weight` is (hidden, visible).
 
+    Args:
+        visible, hidden: the numbers of units.
+        generator: draws the first weights. By default that is torch's global one.
+
+    Raises:
+        ArgumentError: if a number is not a positive integer.
+
     >>> RBM(784, 100).up(torch.rand(8, 1, 28, 28)).shape
     torch.Size([8, 100])
     """
@@ -125,8 +154,14 @@ class RBM(Layer):
 class LabelledRBM(RBM):
     """The top of a belief network. Its visible units are a one-hot label, and then the features.
 
-    The label drives the hidden units `label_gain` times as hard as its weights say, so that it is
-    not drowned by the features.
+    Args:
+        classes, features, hidden: the numbers of units. `weight` is (hidden, classes + features).
+        label_gain: multiplies the label's input to the hidden units, so that it is not drowned by
+            the features.
+        generator: draws the first weights. By default that is torch's global one.
+
+    Raises:
+        ArgumentError: if a number of units is not a positive integer, or the gain is negative.
 
     >>> top = LabelledRBM(10, 200, 500)
     >>> top.scores(torch.rand(8, 200)).shape
@@ -149,12 +184,28 @@ class LabelledRBM(RBM):
         self.label_gain = options.number("label_gain", label_gain, least=0)
 
     def join(self, labels: Tensor, features: Tensor) -> Tensor:
-        """The visible units for the indices of classes, (N,), and their features."""
+        """The visible units, (N, classes + features).
+
+        `labels` are the indices of classes, (N,). `features` and the errors are as for `scores`.
+
+        >>> LabelledRBM(2, 3, 8).join(torch.tensor([1]), torch.zeros(1, 3))
+        tensor([[0., 1., 0., 0., 0.]])
+        """
         features = self._checked("features", features, (self.features,))
         return torch.cat([F.one_hot(labels.long(), self.classes).to(features.dtype), features], 1)
 
     def scores(self, features: Tensor) -> Tensor:
-        """The log-probability of each class up to a constant, (N, classes)."""
+        """The log-probability of each class up to a constant, (N, classes).
+
+        Args:
+            features: (N, features), or any shape with as many units in a sample.
+
+        Raises:
+            ArgumentError: if it is not such a tensor, on the layer's device.
+
+        >>> LabelledRBM(2, 3, 8).scores(torch.zeros(5, 3)).shape
+        torch.Size([5, 2])
+        """
         features = self._checked("features", features, (self.features,))
         by_label, by_feature = self._split(self.weight)
         logits = F.linear(features, by_feature, self.hidden_bias)[:, None]
@@ -201,6 +252,15 @@ class ConvRBM(Layer):
 
     `weight` is (out_channels, in_channels, *kernel_size). `hidden_bias` has a value for each
     filter, and `visible_bias` for each channel and position.
+
+    Args:
+        in_channels, out_channels: the numbers of visible and of hidden feature maps.
+        input_size: one to three lengths. It decides whether the layer is 1D, 2D or 3D.
+        kernel_size, stride: one integer, or one for each axis.
+        generator: draws the first weights. By default that is torch's global one.
+
+    Raises:
+        ArgumentError: if a size is not a positive integer, or the filter exceeds the input.
 
     >>> layer = ConvRBM(1, 48, (30, 30, 30), kernel_size=6, stride=2)
     >>> layer.down(layer.up(torch.rand(2, 1, 30, 30, 30))).shape, layer.hidden_shape

@@ -82,6 +82,10 @@ class DeepBeliefNet(nn.Module):
         schedules: how each layer learns.
         class_names: what labels may be given as, and are saved with the network.
 
+    Raises:
+        ArgumentError: if a layer does not take what the one below gives, a `LabelledRBM` is not on
+            top, or there is not a schedule for each layer and a different name for each class.
+
     >>> net = DeepBeliefNet([ConvRBM(1, 4, (8, 8), 3), LabelledRBM(2, 4 * 6 * 6, 20)])
     >>> images, labels = torch.rand(10, 8, 8), torch.arange(10) % 2
     >>> net.fit(images, labels).predict(images).shape
@@ -119,9 +123,21 @@ class DeepBeliefNet(nn.Module):
         """Trains the layers one after another, by their schedules. This undoes all tuning.
 
         Args:
+            data: (N, *visible_shape) of the lowest layer. A single channel needs no axis.
+            labels: N indices or names of classes, if the network has classes.
+            batch_size: the samples in a step.
+            generator: seeds the order of the samples and all draws.
             checkpoint: a file to keep the run in, every `checkpoint_seconds` and after each layer.
                 If it exists, the run goes on from there, to the weights of an unbroken one.
             progress: is called after every step.
+
+        Raises:
+            ArgumentError: if the data or the labels do not fit the network, the checkpoint is
+                damaged or of another run, or training diverges.
+
+        >>> net = DeepBeliefNet([RBM(4, 3), LabelledRBM(2, 3, 8)])
+        >>> net.fit(torch.eye(4), [0, 0, 1, 1]) is net
+        True
         """
         given, stack, stages = self._examples(data, labels), self._stack, []
         for depth, schedule in enumerate(self.schedules, 1):
@@ -147,8 +163,13 @@ class DeepBeliefNet(nn.Module):
     ) -> Self:
         """Trains `classifier`, a copy of the stack with a softmax layer in place of the top.
 
-        `predict` then uses that, while `sample` and `complete` keep the layers. Other arguments
-        are as in `fit`.
+        `predict` then uses that, while `sample` and `complete` keep the layers. Adam makes `epochs`
+        passes over the data, at a `rate` that falls to 0. The other arguments and the errors are
+        those of `fit`. A float16 network is refused too.
+
+        >>> net = DeepBeliefNet([RBM(4, 3), LabelledRBM(2, 3, 8)])
+        >>> net.fine_tune(torch.eye(4), [0, 0, 1, 1], epochs=1).classifier[-1]
+        Linear(in_features=3, out_features=2, bias=True)
         """
         classifier, given = self._new_classifier(), self._examples(data, labels)
         run = Run(batch_size, generator, checkpoint, checkpoint_seconds, progress)
@@ -172,13 +193,17 @@ class DeepBeliefNet(nn.Module):
     ) -> Self:
         """Trains `completer`, an unrolled copy of the stack, to fill in cuts and shadows.
 
-        All that takes unknown units then uses that, and a second call goes on from it. Other
-        arguments are as in `fit`.
+        All that takes unknown units then uses that, and a second call goes on from it. The other
+        arguments and the errors are those of `fine_tune`.
 
         Args:
             hidden: is true at the units of a sample that will be unknown, if those are always the
                 same. The network then learns to fill in only those, and gets worse at others.
             rate: Adam's at the start, but at most 6 over a unit's number of weights. It falls to 0.
+
+        >>> net = DeepBeliefNet([RBM(4, 3), LabelledRBM(2, 3, 8)])
+        >>> net.tune_completion(torch.eye(4), [0, 0, 1, 1], epochs=1).completer is None
+        False
         """
         completer = (copy.deepcopy(self.completer) or Completer(self._stack)).requires_grad_()
         given = self._examples(data, labels)
@@ -206,7 +231,12 @@ class DeepBeliefNet(nn.Module):
         """Tunes all layers together as a generative model, after `fit`.
 
         `rate` is for the layers below the top, which keeps its own. `classifier` and `completer`
-        stay as they are. Other arguments are as in `fit`.
+        stay as they are. It makes `epochs` passes over the data. The other arguments and the errors
+        are those of `fit`.
+
+        >>> net = DeepBeliefNet([RBM(4, 3), LabelledRBM(2, 3, 8)])
+        >>> net.wake_sleep(torch.eye(4), [0, 0, 1, 1], epochs=1) is net
+        True
         """
         layers, given = copy.deepcopy(self.layers), self._examples(data, labels)
         learner = functools.partial(WakeSleepLearner, top=self.schedules[-1])
@@ -216,14 +246,31 @@ class DeepBeliefNet(nn.Module):
         return self
 
     def predict(self, data: Any, *, generator: Generator | None = None) -> Tensor:
-        """The index of the likeliest class of each sample, (N,)."""
+        """The index of the likeliest class of each sample, (N,).
+
+        The arguments and the errors are those of `predict_proba`.
+
+        >>> net = DeepBeliefNet([RBM(4, 3), LabelledRBM(2, 3, 8)])
+        >>> net.predict(torch.eye(4)).shape
+        torch.Size([4])
+        """
         return self.predict_proba(data, generator=generator).argmax(1)
 
     @torch.no_grad()
     def predict_proba(self, data: Any, *, generator: Generator | None = None) -> Tensor:
         """The probability of each class, (N, classes): by free energy, or by `classifier`.
 
-        A sample with units of -1, for unknown, gets the posterior of `complete`.
+        Args:
+            data: as for `fit`. A sample with units of -1, for unknown, gets the posterior of
+                `complete`.
+            generator: makes the draws for such samples.
+
+        Raises:
+            ArgumentError: if `data` has other shapes or values, or the network has no classes.
+
+        >>> net = DeepBeliefNet([RBM(4, 3), LabelledRBM(2, 3, 8)])
+        >>> net.predict_proba(torch.tensor([[1, 0, 0, 1], [1, 0, -1, -1]])).shape
+        torch.Size([2, 2])
         """
         top = self._labelled_top()
         units = examples.units("data", data, self._shape, may_be_unknown=True)
@@ -239,12 +286,26 @@ class DeepBeliefNet(nn.Module):
 
     @torch.no_grad()
     def features(self, data: Any) -> Tensor:
-        """The activations below the top layer, (N, features): those of `classifier`, if any."""
+        """The activations below the top layer, (N, features): those of `classifier`, if any.
+
+        Raises:
+            ArgumentError: if `data` is not as for `fit`.
+
+        >>> net = DeepBeliefNet([RBM(4, 3), LabelledRBM(2, 3, 8)])
+        >>> net.features(torch.eye(4)).shape
+        torch.Size([4, 3])
+        """
         return self._features(examples.units("data", data, self._shape))
 
     @torch.no_grad()
     def retrieve(self, queries: Any, gallery: Any, count: int = 5) -> Matches:
-        """For each query, the `count` samples of `gallery` with the nearest `features`."""
+        """For each query, the `count` samples of `gallery` with the nearest `features`.
+
+        `Matches` has the shapes of the result, and an example.
+
+        Raises:
+            ArgumentError: if `queries` or `gallery` is not as the data of `fit`, or `count` is 0.
+        """
         count = options.integer("count", count, least=1)
         ours, theirs = (
             self._features(examples.units(name, given, self._shape)).double()
@@ -268,12 +329,22 @@ class DeepBeliefNet(nn.Module):
         """The probabilities of `count` new samples of a class, after Gibbs steps on top.
 
         Args:
+            label: the index or the name of a class, if the network has classes.
+            count: the samples. Each has the shape of the lowest layer's visible units.
             steps: 2,000 by default, or 100 with `all_layers`.
             mean_field: leaves the top's features as probabilities between steps, as in its training
                 data. That is no exact chain, but it keeps to the class more often.
             all_layers: starts from random voxels, and passes down and up between the steps.
             repulsion: how hard each chain is pushed from where it has lately been, until its last
                 20 steps. With 0, the chain is plain Gibbs sampling, and samples grow alike.
+            generator: makes the draws.
+
+        Raises:
+            ArgumentError: if `label` is unknown or lacking, or a number is out of range.
+
+        >>> net = DeepBeliefNet([RBM(4, 3), LabelledRBM(2, 3, 8)])
+        >>> net.sample(1, count=5, steps=3).shape
+        torch.Size([5, 4])
         """
         steps = (100 if all_layers else 2000) if steps is None else steps
         count, steps = options.integer("count", count, 0), options.integer("steps", steps, 1)
@@ -299,8 +370,17 @@ class DeepBeliefNet(nn.Module):
     ) -> Completion:
         """Fills in the units of a batch that are -1, for unknown. The others are never changed.
 
-        The results are means over `particles`. Each takes `rounds` passes up and down, with a Gibbs
-        step on top, or one pass through `completer`, if there is one.
+        `Completion` has the shapes of the result, and an example.
+
+        Args:
+            partial: as the data of `fit`, but with such units.
+            particles: how many completions of each sample are averaged.
+            rounds: the passes up and down that each takes, with a Gibbs step on top. With a
+                `completer`, each takes one pass through that instead.
+            generator: makes the draws.
+
+        Raises:
+            ArgumentError: if `partial` has other shapes or values, or a number is less than 1.
         """
         particles = options.integer("particles", particles, least=1)
         rounds = options.integer("rounds", rounds, least=1)
@@ -328,10 +408,17 @@ class DeepBeliefNet(nn.Module):
 
         `particles` completions are reduced to `hypotheses` by k-means. Each is rendered from each
         camera and merged with `partial`, and all those grids are classified in one batch.
+        `NextView` has an example.
 
         Args:
+            partial: one grid, (30, 30, 30), with -1 where it is unknown.
             cameras: the candidates. By default eight orbit the grid, 45° apart and 30° up.
             placement: where the grid lies among the cameras.
+            generator: makes the draws.
+
+        Raises:
+            ArgumentError: if the network has no classes or is not for grids of 30³, `partial` is
+                not one such grid, or there is no camera.
         """
         like = self._labelled_top().weight
         particles = options.integer("particles", particles, least=1)
@@ -346,7 +433,13 @@ class DeepBeliefNet(nn.Module):
         return next_view.choose(grid, guesses, hypotheses, cameras, placement, classify)
 
     def save(self, path: PathLike) -> None:
-        """Writes the network, with its schedules and class names, for `rbm.load`."""
+        """Writes the network, with its schedules and class names, for `rbm.load`.
+
+        `load` has an example.
+
+        Raises:
+            ArgumentError: if `path` cannot be written.
+        """
         layers = [
             {"kind": _kind(layer), **layer._arguments(), "schedule": dataclasses.asdict(schedule)}
             for layer, schedule in zip(self._stack, self.schedules, strict=True)

@@ -32,9 +32,17 @@ def shapenets(
     duration: float = 1.0,
     generator: Generator | None = None,
 ) -> DeepBeliefNet:
-    """The paper's network for grids of 30³, untrained.
+    """The network of Wu et al., "3D ShapeNets", for grids of 30³, untrained.
 
-    `width` multiplies every layer's filters or units, and `duration` its epochs.
+    Args:
+        num_classes: how many labels the top layer has.
+        class_names: one for each class. By default they are "0", "1" and so on.
+        width: multiplies every layer's filters or units. It is from 0.01 to 4.
+        duration: multiplies every layer's epochs. It is from 0 to 1000.
+        generator: draws the first weights.
+
+    Raises:
+        ArgumentError: if a number is out of range, or the names do not match the classes.
 
     >>> [layer.hidden_shape for layer in shapenets(10).layers]
     [(48, 13, 13, 13), (160, 5, 5, 5), (512, 2, 2, 2), (1200,), (4000,)]

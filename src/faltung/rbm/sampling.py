@@ -20,6 +20,14 @@ def sample_multinomial(
     It is the class i with `cum[i - 1] <= u < cum[i]`, where u is the row's element of `uniforms` or
     a fresh draw. If rounding leaves none, it is the last class that has any probability.
 
+    Args:
+        probabilities: floats, with rows that sum to 1. The result has their shape and type.
+        uniforms: a number from 0 to 1 for each row, shaped (...) or (..., 1).
+        generator: draws those if they are not given.
+
+    Raises:
+        ArgumentError: if there are no classes, or `uniforms` has another shape or device.
+
     >>> sample_multinomial(torch.tensor([[0.2, 0.5, 0.3]]), torch.tensor([0.6]))
     tensor([[0., 1., 0.]])
     """

@@ -89,6 +89,13 @@ def _channels_last(layer: Layer) -> Parameters:
 class Trainer:
     """Updates `layer` in place, a batch at a time. Make it once the layer is on its device.
 
+    Args:
+        layer: an `RBM`, a `ConvRBM` or a `LabelledRBM`.
+        schedule: how it learns, by default as `Schedule()`. The caller counts the epochs.
+
+    Raises:
+        ArgumentError: if either has another type, or the schedule is `masked` for a dense layer.
+
     >>> trainer = Trainer(ConvRBM(1, 8, (28, 28), 5), Schedule(method="pcd"))
     >>> trainer.step(torch.rand(32, 1, 28, 28)).shape
     torch.Size([])
@@ -106,10 +113,18 @@ class Trainer:
     def step(
         self, visible: Tensor, done: float = 0.0, *, generator: Generator | None = None
     ) -> Tensor:
-        """Learns from a batch, and gives the mean square of its difference from the negative one.
+        """Learns from a batch. It never waits for the device, if `generator` is on it.
 
-        `done` is the share of training that lies behind, which sets rate and momentum. A step never
-        waits for the device, if `generator` is on it.
+        Args:
+            visible: (N, *visible_shape), with values from 0 to 1.
+            done: the share of training that lies behind, which sets the rate and the momentum.
+            generator: draws the units.
+
+        Returns:
+            The mean square difference of the batch from the negative phase, of shape ().
+
+        Raises:
+            ArgumentError: if `visible` has another shape, or is not on the layer's device.
         """
         layer = self.layer
         visible = layer._checked("visible", visible, layer.visible_shape)
@@ -129,6 +144,7 @@ class Trainer:
         return state
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        """Goes on from the `state_dict` of a trainer for the same kind of layer and schedule."""
         self._chain = self._chain.new_empty(state["chain"].shape)
         for name, tensor in self.state_dict().items():
             tensor.copy_(state[name])

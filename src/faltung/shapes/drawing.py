@@ -21,9 +21,15 @@ _FACES = [np.roll([[1, 0, 0], [1, 1, 0], [1, 1, 1], [1, 0, 1]], axis, 1) for axi
 
 
 def draw(voxels: Any, guessed: Any = None, columns: int = 8) -> Image.Image:
-    """The first 256 of a stack of cubic grids, in rows. Voxels over 0.5 are set, and z is up.
+    """A picture of the first 256 of a stack of grids, with 192x192 pixels for each.
 
-    Those that are true in `guessed`, of the same shape, get another colour.
+    Args:
+        voxels: (..., side, side, side), with z up. Those over 0.5 are set.
+        guessed: of the same shape, and true where a voxel is to have another colour.
+        columns: the most grids in a row.
+
+    Raises:
+        ArgumentError: if the grids are not cubes of real numbers, or `guessed` has another shape.
 
     >>> draw(torch.ones(3, 30, 30, 30), columns=2).size
     (384, 384)

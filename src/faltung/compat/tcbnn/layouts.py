@@ -46,6 +46,11 @@ def pack_matrix(matrix: Tensor, layout: str) -> Tensor:
 def unpack_matrix(words: Tensor, rows: int, columns: int, layout: str) -> Tensor:
     """The float32 matrix of +1 and -1 that `pack_matrix` would turn into `words`.
 
+    Args:
+        words: int32, with the padding that the layout needs.
+        rows, columns: the shape of the result, without that padding.
+        layout: as for `pack_matrix`.
+
     Raises:
         ArgumentError: if `words` is not int32, or its length does not fit the sizes and layout.
 

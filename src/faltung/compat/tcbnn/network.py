@@ -132,10 +132,15 @@ def _check_thresholds(network: Network, *_: object) -> None:
 
 
 def load(name: str, path: str | os.PathLike[str]) -> Network:
-    """The network of that name, one of `NAMES`, from its weight file. `save` has an example.
+    """The network in a weight file, on the CPU. `save` has an example.
+
+    Args:
+        name: one of `NAMES`. A file does not say which network it holds.
+        path: a text file of numbers, between white space or commas.
 
     Raises:
-        ArgumentError: if the file holds anything but numbers, or too many or too few of them.
+        ArgumentError: if `name` is unknown, or the file holds anything but numbers, or too many or
+            too few of them.
     """
     arrays = numbers.read(Path(path), _sections(name), name)
     signs = [array.view(np.int8) - 1 if array.dtype == bool else array for array in arrays]
