@@ -24,7 +24,8 @@ def passes(monkeypatch):
 
     def noted(factor, source, target, *others):
         kind = "dense" if len(factor.spans) > 1 and not factor.is_separable else "lines"
-        found.append("blocks" if box.supports(factor, source.layout, target.layout) else kind)
+        is_box = box.supports(factor, source.layout, target.layout, others[-1])
+        found.append("blocks" if is_box else kind)
         return plan(factor, source, target, *others)
 
     monkeypatch.setattr(select, "plan", noted)

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
 from faltung import ndimage, spectral
+from faltung.ndimage.algorithms import fused_fft
 from faltung.runtime.axis import Axis
 from faltung.runtime.borders import Border
 from faltung.spectral import guarded, overlap_save
@@ -26,7 +27,8 @@ def transforms(monkeypatch):
     """Transforms for every filter, in small tiles. It lists the shape of each tile transformed."""
     shapes, call = [], spectral.Transform.__call__
     monkeypatch.setattr(spectral, "FEWEST_TAPS", 2)
-    monkeypatch.setattr(spectral, "pays", lambda *_: True)
+    monkeypatch.setattr(spectral, "guarded_nanoseconds", lambda *_: -1)
+    monkeypatch.setattr(fused_fft.cpu, "supports", lambda *_: False)
     monkeypatch.setattr(overlap_save, "_CPU_TILE", 2**10)
     monkeypatch.setattr(overlap_save, "_SHORT_LINE", 16)
     monkeypatch.setattr(

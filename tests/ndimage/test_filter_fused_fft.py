@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from faltung import ndimage, spectral
 from faltung.ndimage import planner
-from faltung.ndimage.algorithms import fused_fft
+from faltung.ndimage.algorithms.fused_fft import cpu as fused_fft
 
 MODES = ("reflect", "mirror", "nearest", "wrap", "constant")
 random = np.random.default_rng(0)

@@ -26,7 +26,8 @@ MODES = ("full", "same", "valid")
 @pytest.fixture(params=["filters", "transforms"])
 def either_way(request, monkeypatch):
     monkeypatch.setattr(spectral, "FEWEST_TAPS", 1)
-    monkeypatch.setattr(spectral, "pays", lambda *_: request.param == "transforms")
+    time = -1 if request.param == "transforms" else float("inf")
+    monkeypatch.setattr(spectral, "guarded_nanoseconds", lambda *_: time)
     for name in ("_CPU_TILE", "_GPU_TILE", "_SHORT_LINE"):
         monkeypatch.setattr(overlap_save, name, 16)
 

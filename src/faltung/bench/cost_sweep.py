@@ -66,12 +66,31 @@ _OTHERS = (
     Layer("unet3d-up", (2, 32, 64, 64, 64), 2, 2, outputs=64, padding=0),
     Layer("unet3d-320", (2, 320, 8, 8, 8), 3, outputs=320),
 )
+# Depthwise layers on both sides of where transforms begin to pay. A CPU gets an eighth of each.
+_LONG_FILTERS = (
+    Layer("line-63", (32, 256, 1000), 63),
+    Layer("line-255", (8, 256, 4096), 255),
+    Layer("line-511", (64, 64, 2000), 511),
+    Layer("line-1023", (1, 512, 16000), 1023),
+    Layer("line-2047", (8, 96, 2048), 2047),
+    Layer("line-6001", (2, 64, 6000), 6001),
+    Layer("few-lines", (1, 8, 3000), 401),
+    Layer("image-17", (16, 64, 56, 56), 17),
+    Layer("image-31", (2, 32, 256, 256), 31),
+    Layer("image-51", (16, 96, 56, 56), 51),
+    Layer("image-75", (1, 8, 500, 500), 75),
+    Layer("volume-9", (2, 16, 48, 48, 48), 9),
+    Layer("volume-15", (1, 8, 64, 64, 64), 15),
+)
 
 
 def tasks(family: str, settings: Settings) -> list[Task]:
     is_gpu = settings.device.type == "cuda"
     if family == "winograd":
         chosen = _three_by_threes(16 if is_gpu else 1)
+    elif family == "fft":
+        halves = [layer._replace(dtype=torch.bfloat16) for layer in _LONG_FILTERS]
+        chosen = [*_LONG_FILTERS, *halves] if is_gpu else [*map(Layer.shrunk, _LONG_FILTERS)]
     else:
         found = itertools.chain(
             _OTHERS, *(layers_of(name, _BATCH if is_gpu else 2) for name in _MODELS)

@@ -18,6 +18,7 @@ from faltung.runtime import arrays
 
 BYTES_PER_ELEMENT = 48  # that a measurement needs: the arrays of both sides, and their difference
 _ERROR_LIMITS = {float32: 4e-6, float64: 1e-12}  # both sides' errors together
+_FEWEST_TAPS_FOR_FFT = 200  # From there, `fftconvolve` is the faster of CuPy's functions.
 _QUICK_SHARE = 8  # of the first axis
 
 
@@ -56,6 +57,7 @@ def _in_both_modes(case: Case) -> tuple[Case, Case]:
 
 
 _SQUARE, _CUBE, _4K, _1080P = (8192, 8192), (400, 400, 400), (2160, 3840, 3), (1080, 1920)
+_SIZES = (3, 5, 7, 9, 11, 15, 21, 31, 45, 63, 127)
 _GPU_CASES = (
     *(Case(f"{taps}x{taps}", _SQUARE, taps) for taps in (2, 3, 4, 5, 7, 9, 15, 31)),
     *(case for s in (1, 2, 4) for case in _in_both_modes(Case(f"gaussian-{s}", _SQUARE, sigma=s))),
@@ -69,6 +71,10 @@ _GPU_CASES = (
     Case("colour-3x3", _4K, 3, dtype=uint8, is_colour=True),
     Case("uint16-5x5", _SQUARE, 5, dtype=uint16),
     Case("float64-5x5", _SQUARE, 5, dtype=float64),
+    *(Case(f"4096-{n}x{n}", (4096, 4096), n, mode="constant") for n in _SIZES),
+    *(Case(f"stack-{n}x{n}x{n}", (128, 512, 512), n, mode="constant") for n in (15, 31)),
+    *(Case(f"box-{size}", _SQUARE, box=size) for size in (31, 101, 501)),
+    Case("gaussian-50", _SQUARE, sigma=50),
 )
 _CPU_CASES = (
     *(
@@ -79,7 +85,7 @@ _CPU_CASES = (
             *(Case(f"{name}-gaussian-{sigma}", shape, sigma=sigma) for sigma in (1, 4)),
         )
     ),
-    *(Case(f"4096-{taps}x{taps}", (4096, 4096), taps) for taps in (21, 31, 45, 63, 127)),
+    *(Case(f"4096-{taps}x{taps}", (4096, 4096), taps) for taps in _SIZES[6:]),
     *(Case(f"4096-box-{size}", (4096, 4096), box=size) for size in (3, 7, 15, 31, 101, 501)),
     Case("colour-gaussian-2", _4K, sigma=2, dtype=uint8, is_colour=True),
     Case("colour-3x3", _4K, 3, dtype=uint8, is_colour=True),
@@ -108,11 +114,11 @@ def _measure(case: Case, settings: Settings) -> list[Row]:
     tensor, weights = case.image(settings.device), case.weights() if case.taps else None
     copy = functools.partial(torch.empty_like(tensor).copy_, tensor)
     if settings.device.type == "cuda":
-        cupy, peer_filters = _cupy()
+        cupy = _cupy()
         image, steps = cupy.from_dlpack(tensor), {"host weights": weights}
         if case.taps:
             steps["device weights"] = weights = cupy.asarray(weights)
-        peer, peer_call = "CuPy", _call(peer_filters, case, image, weights)
+        peer, peer_call = _gpu_peer(case, image, weights)
     else:
         image, steps = tensor.numpy(), {"host weights": weights}
         peer, peer_call = _cpu_peer(case, image, weights)
@@ -138,13 +144,22 @@ def _call(filters: Any, case: Case, image: Any, weights: Any) -> Call:
     return functools.partial(filters.gaussian_filter, image, sigmas, mode=case.mode)
 
 
-def _cupy() -> tuple[Any, Any]:
+def _cupy() -> Any:
     try:
         import cupy
-        import cupyx.scipy.ndimage
     except ModuleNotFoundError as error:
         raise ArgumentError("GPU filters are timed beside CuPy, which is not installed") from error
-    return cupy, cupyx.scipy.ndimage
+    return cupy
+
+
+def _gpu_peer(case: Case, image: Any, weights: Any) -> tuple[str, Call]:
+    import cupyx.scipy.ndimage
+    import cupyx.scipy.signal
+
+    if case.mode != "constant" or case.taps ** len(case.axes) < _FEWEST_TAPS_FOR_FFT:
+        return "CuPy", _call(cupyx.scipy.ndimage, case, image, weights)
+    flipped = _cupy().flip(weights).copy()
+    return "CuPy's FFT", functools.partial(cupyx.scipy.signal.fftconvolve, image, flipped, "same")
 
 
 def _cpu_peer(case: Case, image: Any, weights: Any) -> tuple[str, Call]:

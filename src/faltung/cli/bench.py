@@ -20,6 +20,7 @@ from faltung.bench import (
     cost_sweep,
     dense,
     depthwise,
+    fft,
     filters,
     layers,
     local,
@@ -42,7 +43,17 @@ from faltung.ndimage.problem import MOST_HOST_TAPS
 from faltung.runtime import files
 
 Family = Literal[
-    "depthwise", "dense", "local", "winograd", "norms", "filter", "binary", "rbm", "models", "nets"
+    "depthwise",
+    "dense",
+    "local",
+    "winograd",
+    "fft",
+    "norms",
+    "filter",
+    "binary",
+    "rbm",
+    "models",
+    "nets",
 ]
 
 
@@ -68,6 +79,7 @@ _TASKS: dict[Family, Callable[[Settings], list[Task]]] = {
     "dense": dense.tasks,
     "local": local.tasks,
     "winograd": winograd.tasks,
+    "fft": fft.tasks,
     "norms": norms.tasks,
     "nets": lambda settings: nets.tasks(settings) + runtimes.tasks(settings),
     "filter": filters.tasks,
@@ -148,9 +160,9 @@ def bench(
         if any(own._replace(filter=None)):
             raise ArgumentError("an image of your own takes --shape and --filter, and no more")
         tasks = [_own_image(shape, filter or 3, is_sweep, settings)]
-    elif is_sweep and (family not in ("depthwise", "dense", "winograd") or shape):
+    elif is_sweep and (family not in ("depthwise", "dense", "winograd", "fft") or shape):
         raise ArgumentError(
-            "--sweep goes with filter, or with depthwise, dense or winograd and no --shape"
+            "--sweep goes with filter, or with depthwise, dense, winograd or fft and no --shape"
         )
     elif shape is not None:
         tasks = [_own_layer(family or "depthwise", shape, own, algorithm, settings)]

@@ -71,8 +71,8 @@ def conv2d(
         activation: None; "relu", "relu6", "leaky_relu", "elu", "sigmoid", "tanh", "silu", "mish",
             "gelu", "gelu_tanh", "hardsigmoid" or "hardswish"; or torch's module for one of those,
             such as `torch.nn.LeakyReLU(0.2)`.
-        algorithm: "auto", "depthwise", "direct", "implicit_gemm", "winograd" or "torch". A named
-            one runs or raises; it never falls back.
+        algorithm: "auto", "depthwise", "direct", "fft", "implicit_gemm", "winograd" or "torch". A
+            named one runs or raises; it never falls back.
 
     Returns:
         (N, C_out, H_out, W_out), channels last if `input` is. With the padding's two amounts,

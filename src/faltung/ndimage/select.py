@@ -4,7 +4,6 @@ import math
 from types import ModuleType
 
 from faltung import spectral
-from faltung.ndimage import precision
 from faltung.ndimage.algorithms import box, direct, fft, fused_fft
 from faltung.ndimage.precision import Arithmetic
 from faltung.ndimage.problem import Factor
@@ -20,16 +19,12 @@ def plan(
 
 
 def _choose(factor: Factor, source: Operand, target: Operand, arithmetic: Arithmetic) -> ModuleType:
-    if box.supports(factor, source, target):
+    problem = (factor, source, target, arithmetic)
+    if box.supports(*problem):
         return box
-    taps = math.prod(factor.shape)
-    if taps < spectral.FEWEST_TAPS or not fft.supports(factor, source, target, arithmetic):
+    if math.prod(factor.shape) < spectral.FEWEST_TAPS or not fft.supports(*problem):
         return direct
-    real = precision.for_pass(arithmetic, factor, source.dtype).real
-    products, device = taps * math.prod(target.shape), target.device
-    if fused_fft.supports(factor, source, target, arithmetic):
-        directly = spectral.direct_nanoseconds(products, real, device)
-        if fused_fft.nanoseconds(factor, source, target) < directly:
-            return fused_fft
-    pays = spectral.pays(fft.tiling(factor, source, target), products, real, device)
-    return fft if pays else direct
+    fused = fused_fft.backend(target.device)
+    transforms = fused if fused.supports(*problem) else fft
+    pays = transforms.nanoseconds(factor, source, target) < fft.direct_nanoseconds(*problem)
+    return transforms if pays else direct

@@ -13,3 +13,8 @@ def for_float64(device: torch.device) -> torch.device:
 
 def in_float64(tensor: Tensor) -> Tensor:
     return tensor.to(for_float64(tensor.device)).double()
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being captured, so that the host may not wait for the device."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -13,7 +13,7 @@ from faltung.signal.problem import Box
 
 # That a filter of `ndimage` may have, and up to which its sums are float32.
 _MOST_DIRECT_TAPS, _MOST_FLOAT32_TAPS = 2**20, 2048
-_LONGEST_SIDE = 512  # of a 2D filter for which `ndimage` has faster transforms than these
+_LONGEST_SIDES = {("cpu", 2): 512, ("cuda", 1): 2**18, ("cuda", 2): 512, ("cuda", 3): 100}
 
 
 def convolve(first: Tensor, second: Tensor, box: Box) -> Tensor:
@@ -21,8 +21,7 @@ def convolve(first: Tensor, second: Tensor, box: Box) -> Tensor:
     weights, source = sorted((second, first), key=Tensor.numel)
     if weights.numel() < spectral.FEWEST_TAPS or not _may_look_at_values(source.device):
         return by_filter(first, second, box)
-    is_image = source.is_cpu and source.dim() == 2 and source.dtype == torch.float32
-    if is_image and max(weights.shape) <= _LONGEST_SIDE and weights.isfinite().all():
+    if _has_own_transforms(source, weights) and weights.isfinite().all():
         return by_filter(first, second, box)
     is_too_long = weights.numel() > _MOST_DIRECT_TAPS
     if not (is_too_long or _transforms_pay(source, weights, box)):
@@ -39,9 +38,14 @@ def convolve(first: Tensor, second: Tensor, box: Box) -> Tensor:
     return (sums if first.is_floating_point() else sums.round().long()).to(first.dtype)
 
 
+def _has_own_transforms(source: Tensor, weights: Tensor) -> bool:
+    """Whether `ndimage` has faster ones than torch's."""
+    longest = _LONGEST_SIDES.get((source.device.type, source.dim()), 0)
+    return source.dtype == torch.float32 and max(weights.shape) <= longest
+
+
 def _may_look_at_values(device: torch.device) -> bool:
-    is_captured = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    return not is_captured and devices.for_float64(device) == device
+    return not devices.is_capturing(device) and devices.for_float64(device) == device
 
 
 def _transforms_pay(source: Tensor, weights: Tensor, box: Box) -> bool:
@@ -49,18 +53,16 @@ def _transforms_pay(source: Tensor, weights: Tensor, box: Box) -> bool:
     lengths = (max(size, axis.length) for size, axis in zip(source.shape, tiles.axes, strict=True))
     is_narrow = source.dtype.is_floating_point and source.dtype.itemsize <= 4
     real = torch.float32 if is_narrow and weights.numel() <= _MOST_FLOAT32_TAPS else torch.float64
-    return spectral.pays(tiles, weights.numel() * math.prod(lengths), real, source.device)
+    directly = spectral.direct_nanoseconds(
+        weights.numel() * math.prod(lengths), real, source.device
+    )
+    return spectral.guarded_nanoseconds(tiles, source.device) < directly
 
 
 def _by_transforms(source: Tensor, weights: Tensor, box: Box) -> Tensor:
     tiles = spectral.Tiling.of((), box.axes(source.shape, weights.shape), source.device)
     flipped = weights.double().flip(list(range(weights.dim())))
-    correlate = spectral.Guarded(flipped, tiles.size, source.dtype == torch.float64)
-    result = source.new_empty(box.shape)
-    for place in tiles.places():
-        sums = correlate(tiles.read(source, place, 0, torch.float64))
-        result[place] = sums if source.is_floating_point() else sums.long()  # which wraps around
-    return result
+    return spectral.correlate(source, flipped, tiles, source.new_empty(box.shape))
 
 
 def by_filter(first: Tensor, second: Tensor, box: Box) -> Tensor:

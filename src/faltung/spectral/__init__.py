@@ -1,7 +1,7 @@
-"""Correlation by Fourier transforms, in tiles. The transforms are `torch.fft`'s."""
+"""Correlation by Fourier transforms, in tiles: by `torch.fft`, or in `cuda` by our own kernels."""
 
-from faltung.spectral.cost import FEWEST_TAPS, direct_nanoseconds, pays
-from faltung.spectral.guarded import Guarded, can_guard
+from faltung.spectral.cost import FEWEST_TAPS, direct_nanoseconds, guarded_nanoseconds
+from faltung.spectral.guarded import Guarded, can_guard, correlate
 from faltung.spectral.overlap_save import Tiling, Transform
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "Tiling",
     "Transform",
     "can_guard",
+    "correlate",
     "direct_nanoseconds",
-    "pays",
+    "guarded_nanoseconds",
 ]

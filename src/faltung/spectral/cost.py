@@ -1,4 +1,4 @@
-"""Whether guarded transforms are faster than direct sums."""
+"""The estimated times of guarded transforms, and of direct sums."""
 
 from typing import NamedTuple
 
@@ -21,10 +21,9 @@ class _Rates(NamedTuple):
 _CPU, _GPU = _Rates(6e5, 17, 0.02), _Rates(6e5, 0.1, 5e-5)
 
 
-def pays(tiling: Tiling, products: int, real: torch.dtype, device: torch.device) -> bool:
-    """Direct sums would have so many `products`, of the type `real`."""
+def guarded_nanoseconds(tiling: Tiling, device: torch.device) -> float:
     rates = _CPU if device.type == "cpu" else _GPU
-    return rates.call + rates.element * tiling.elements < direct_nanoseconds(products, real, device)
+    return rates.call + rates.element * tiling.elements
 
 
 def direct_nanoseconds(products: int, real: torch.dtype, device: torch.device) -> float:

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from faltung.runtime.layout import Shape
-from faltung.spectral.overlap_save import Transform
+from faltung.spectral.overlap_save import Tiling, Transform
 
 # No sum is further off than this share of ‖w‖₁·max|x| over its tile, as a test shows.
 ERROR = 2**-48
@@ -37,6 +37,15 @@ def can_guard(weights: Tensor, source: torch.dtype) -> bool:
     if not source.is_floating_point and _are_integers(weights):
         return magnitude < _LARGEST_EXACT_MAGNITUDE
     return magnitude == 0 or 1 / _EXTREME < magnitude < _EXTREME
+
+
+def correlate(source: Tensor, weights: Tensor, tiles: Tiling, target: Tensor) -> Tensor:
+    """Fills the target. The weights are float64, `cval` is 0, and integers wrap around."""
+    guarded = Guarded(weights, tiles.size, source.dtype == torch.float64)
+    for place in tiles.places():
+        sums = guarded(tiles.read(source, place, 0, torch.float64))
+        target[place] = sums if target.is_floating_point() else sums.long()
+    return target
 
 
 class Guarded:

@@ -77,8 +77,9 @@ class Tiling(NamedTuple):
             start, stop = part.start - axis.padding, part.stop - axis.padding + axis.taps - 1
             first, last = max(start, 0), min(stop, axis.size)
             if axis.border == Border.CONSTANT or (first, last) == (start, stop):
-                tile = tile.narrow(dim, first, last - first)
-                margins = [first - start, stop - last, *margins]
+                inside, before = max(last - first, 0), min(first, stop) - start
+                tile = tile.narrow(dim, min(first, axis.size), inside)
+                margins = [before, stop - start - before - inside, *margins]
             else:
                 positions = torch.arange(start, stop, device=source.device)
                 folded[dim] = borders.resolve(positions, axis.size, axis.border)

@@ -17,6 +17,7 @@ _DRAWS: dict[str, Callable[[Script], Trial]] = {
     "winograd": functools.partial(layers.draw, layers.WINOGRAD),
     "implicit_gemm": functools.partial(layers.draw, layers.DENSE),
     "direct": functools.partial(layers.draw, layers.DIRECT),
+    "fft": functools.partial(layers.draw, layers.FFT),
     "fused": fused.draw,
     "local": functools.partial(layers.draw, layers.LOCAL),
     "norm": norms.draw,

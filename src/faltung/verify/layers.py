@@ -29,6 +29,7 @@ DEPTHWISE = Kind(
     ((1, 1), (1, 1), (1, 1), (1, 3), (2, 1)),
     {1: (300, 35), 2: (70, 19), 3: (16, 5)},
 )
+FFT = Kind("fft", (1, 3, 8), ((1, 1),), {1: (3000, 300), 2: (90, 25), 3: (24, 7)})
 WINOGRAD = Kind(
     "winograd", (1,), (*_MIXED, *[(160, 130), (256, 200), (300, 390)] * 3), {2: (40, 3)}
 )
@@ -50,7 +51,7 @@ def draw(kind: Kind, script: Script) -> Trial:
     pass_ = script.pick(*list(Pass)[: 2 + has_wgrad])
     if script.is_gpu and kind != WINOGRAD:
         dtype = script.pick(*script.dtypes)
-        if dtype == torch.float32 and kind != DEPTHWISE:
+        if dtype == torch.float32 and kind not in (DEPTHWISE, FFT):
             allows_tf32 = script.pick(False, True) or kind == DIRECT
             script.lines.append(f"torch.backends.cudnn.allow_tf32 = {allows_tf32}")
     script.tensor("input", geometry.input_shape, dtype)
@@ -126,7 +127,7 @@ def draw_geometry(kind: Kind, script: Script) -> Geometry:
     border = script.pick(Border.CONSTANT, Border.CONSTANT, *PADDING_MODES)
     longest, most_taps = kind.sizes[dims]
     is_large = script.pick(False, True)
-    axes, is_plain = [], is_winograd or is_large or script.pick(False, False, True)
+    axes, is_plain = [], kind == FFT or is_winograd or is_large or script.pick(False, False, True)
     for _ in range(dims):
         # Some kernels take only large filters on large feature maps.
         size, taps = (script.random.randint(1 + is_large * n // 2, n) for n in (longest, most_taps))

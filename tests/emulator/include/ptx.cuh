@@ -20,12 +20,13 @@
 
 #define UNROLL
 #define ROLLED
+#define __device__
 #define __global__
 #define __launch_bounds__(...)
 #define __grid_constant__
 #define __shared__ static
 
-using std::ceil, std::fabs, std::fma, std::fmax, std::fmin, std::max, std::min, std::rint;
+using std::ceil, std::fabs, std::fma, std::fmax, std::fmin, std::max, std::min, std::rint, std::trunc;
 
 namespace emulator {
 
@@ -85,6 +86,10 @@ inline float __fdividef(float a, float b) { return a / b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __double2float_ru(double x) { return float(x) < x ? std::nextafter(float(x), INFINITY) : x; }
 inline int __popc(unsigned word) { return __builtin_popcount(word); }
+inline int __ffs(unsigned word) { return __builtin_ffs(word); }
+inline void sincospi(double x, double* sine, double* cosine) { *sine = sinl(M_PIl * x), *cosine = cosl(M_PIl * x); }
+template <class Value> void atomicAdd(Value* address, Value value) { *address += value; }
+template <class Value> void atomicMax(Value* address, Value value) { *address = max(*address, value); }
 inline unsigned __funnelshift_l(unsigned low, unsigned high, int by) { return high << by | low >> (32 - by); }
 inline float larger(float a, float b) { return a > b || std::isnan(a) ? a : b; }
 inline void forget_memory() {}
@@ -208,7 +213,18 @@ inline bool __any_sync(unsigned, bool vote) {
   return std::any_of(votes, votes + 32, std::identity());
 }
 
-inline float __shfl_xor_sync(unsigned, float value, int step) {
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  const unsigned* bits = emulator::exchange(unsigned(vote) << threadIdx.x % 32);
+  return std::accumulate(bits, bits + 32, 0u);
+}
+
+inline unsigned __reduce_max_sync(unsigned, unsigned value) {
+  const unsigned* values = emulator::exchange(value);
+  return *std::max_element(values, values + 32);
+}
+
+template <class Real>
+Real __shfl_xor_sync(unsigned, Real value, int step) {
   return emulator::exchange(value)[threadIdx.x % 32 ^ step];
 }
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Protocol
 
-from faltung.conv.algorithms import depthwise, direct, implicit_gemm, vendor, winograd
+from faltung.conv.algorithms import depthwise, direct, fft, implicit_gemm, vendor, winograd
 from faltung.conv.cost import Cost
 from faltung.conv.problem import Problem
 from faltung.conv.verdict import Verdict
@@ -36,6 +36,7 @@ ALGORITHMS: dict[str, Algorithm] = {
     "winograd": winograd,
     "implicit_gemm": implicit_gemm,
     "direct": direct,
+    "fft": fft,
     "torch": vendor,
 }
 NAMES = ("auto", *ALGORITHMS)

@@ -1,12 +1,14 @@
 """One factor by Fourier transforms, whose cost hardly grows with the number of taps."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
 
 from faltung import spectral
 from faltung.ndimage import precision, reference
+from faltung.ndimage.algorithms import waiting
 from faltung.ndimage.algorithms.direct import pivots
 from faltung.ndimage.precision import Arithmetic
 from faltung.ndimage.problem import Factor
@@ -17,19 +19,39 @@ from faltung.runtime.plan import Buffer, Call, Plan
 
 
 def supports(factor: Factor, source: Operand, target: Operand, arithmetic: Arithmetic) -> bool:
-    """Only on a CPU, since every tile's check would wait for a GPU."""
-    is_cpu = isinstance(machines.describe(target.device), machines.Cpu)
-    if not is_cpu or factor.is_separable or not factor.spans:
+    """Weights that are an argument of the plan are looked at when it runs."""
+    if factor.is_separable or not factor.spans:
         return False
-    weights = factor.tensor().detach()
+    if isinstance(factor.weights, Buffer):
+        return True
+    return _suits(factor.tensor().detach(), source.dtype, target.dtype, arithmetic)
+
+
+def _suits(
+    weights: Tensor, source: torch.dtype, target: torch.dtype, arithmetic: Arithmetic
+) -> bool:
     # Direct sums give a mirrored image exactly the mirrored result, if they stay float64.
-    is_mirrored = weights.dim() == 1 and torch.equal(weights.abs(), weights.flip(0).abs())
-    is_mirrored = is_mirrored and target.dtype == torch.float64 and arithmetic.has_pivots
-    is_box = bool((weights == weights.flatten()[0]).all())  # Nothing is promised of those.
-    return spectral.can_guard(weights, source.dtype) and (is_box or not is_mirrored)
+    if weights.dim() == 1 and target == torch.float64 and arithmetic.has_pivots:
+        is_box = bool((weights == weights[0]).all())  # Nothing is promised of those.
+        if not is_box and torch.equal(weights.abs(), weights.flip(0).abs()):
+            return False
+    return spectral.can_guard(weights, source)
 
 
-def tiling(factor: Factor, source: Operand, target: Operand) -> spectral.Tiling:
+def nanoseconds(factor: Factor, source: Operand, target: Operand) -> float:
+    return spectral.guarded_nanoseconds(_tiling(factor, source, target), target.device)
+
+
+def direct_nanoseconds(
+    factor: Factor, source: Operand, target: Operand, arithmetic: Arithmetic
+) -> float:
+    """Of the direct sums that transforms compete with."""
+    real = precision.for_pass(arithmetic, factor, source.dtype).real
+    products = math.prod(factor.shape) * math.prod(target.shape)
+    return spectral.direct_nanoseconds(products, real, target.device)
+
+
+def _tiling(factor: Factor, source: Operand, target: Operand) -> spectral.Tiling:
     batch = tuple(size for axis, size in enumerate(target.shape) if axis not in factor.axes)
     axes = [
         Axis(source.shape[s.axis], target.shape[s.axis], s.taps, padding=s.anchor, border=s.border)
@@ -41,23 +63,40 @@ def tiling(factor: Factor, source: Operand, target: Operand) -> spectral.Tiling:
 def plan(
     factor: Factor, source: Buffer, target: Buffer, cval: float, arithmetic: Arithmetic
 ) -> Plan:
-    tiles = tiling(factor, source.layout, target.layout)
-    return Plan([Call(functools.partial(_run, factor, tiles, cval, arithmetic), (source, target))])
+    if machines.has_gpu_kernels(target.layout.device):
+        first = functools.partial(attempt, factor, cval, arithmetic)
+        return waiting.plan(first, factor, source, target, cval, arithmetic)
+    weights = factor.tensor().detach().double()
+    run = functools.partial(_run, factor, cval, arithmetic, weights)
+    return Plan([Call(run, (source, target))])
+
+
+def attempt(
+    factor: Factor,
+    cval: float,
+    arithmetic: Arithmetic,
+    weights: Tensor,
+    source: Tensor,
+    target: Tensor,
+) -> bool:
+    if suits := _suits(weights, source.dtype, target.dtype, arithmetic):
+        _run(factor, cval, arithmetic, weights, source, target)
+    return suits
 
 
 @torch.inference_mode()  # Like the kernels, it may fill an output that was made in this mode.
 def _run(
     factor: Factor,
-    tiles: spectral.Tiling,
     cval: float,
     arithmetic: Arithmetic,
+    weights: Tensor,
     source: Tensor,
     target: Tensor,
 ) -> None:
+    tiles = _tiling(factor, Operand.of(source), Operand.of(target))
     last = tuple(range(-len(factor.axes), 0))
     source, target = source.movedim(factor.axes, last), target.movedim(factor.axes, last)
-    weights = factor.tensor().detach().double()
-    is_integer, gain = precision.is_integer(target.dtype), pivots.gain(weights.numpy())
+    is_integer, gain = precision.is_integer(target.dtype), pivots.gain(weights.cpu().numpy())
     # Every digit of a float counts toward an integer: 255.99999999999997 must not become 256.
     keeps_float64 = not precision.is_narrow(target.dtype) or (is_integer and arithmetic.has_pivots)
     correlate = spectral.Guarded(weights, tiles.size, keeps_float64, is_integer, gain)

@@ -29,6 +29,16 @@ Scalar converted(Real value) {
   else return (long long)value;
 }
 
+// What `converted` is to be given, for a sum that becomes an integer. See ndimage/precision.py.
+template <class Integer, bool rounds_to_nearest, class Real, class Levels>
+Real as_level(Real sum, const Levels& levels) {
+  if constexpr (rounds_to_nearest) return fmin(fmax(rint(sum), levels.lowest), levels.highest);
+  constexpr Real kLargestNudge = 0.25;
+  Real nudge = sum * levels.nudge;  // Within narrower limits, it is never too large.
+  if (sizeof(Integer) == 8) nudge = fmin(fmax(nudge, -kLargestNudge), kLargestNudge);
+  return levels.lowest <= sum && sum <= levels.highest ? sum + nudge : sum;
+}
+
 // `size` neighbouring values that move in one instruction. Their address must be aligned to match.
 // 16-bit values are held two to a word, which takes one instruction to widen each.
 template <class Scalar, int size>

@@ -3,8 +3,6 @@
 
 #include "window.cuh"
 
-constexpr Real kLargestNudge = 0.25;
-
 // An integer's value is left to `store`, which truncates it and wraps it around.
 inline void finish(Sums& sums, const Values& values, Real divisor) {
   const auto for_each = [&](auto change) {
@@ -12,15 +10,8 @@ inline void finish(Sums& sums, const Values& values, Real divisor) {
       UNROLL for (Real& sum : line) sum = change(sum);
   };
   if (divisor != 1) for_each([&](Real sum) { return sum / divisor; });
-  if constexpr (kIsInteger<Target> && kRounding == Rounding::nearest) {
-    for_each([&](Real sum) { return fmin(fmax(rint(sum), values.lowest), values.highest); });
-  } else if constexpr (kIsInteger<Target>) {
-    for_each([&](Real sum) {
-      Real nudge = sum * values.nudge;  // Within narrower limits, it is never too large.
-      if (sizeof(Target) == 8) nudge = fmin(fmax(nudge, -kLargestNudge), kLargestNudge);
-      return values.lowest <= sum && sum <= values.highest ? sum + nudge : sum;
-    });
-  }
+  if constexpr (kIsInteger<Target>)
+    for_each([&](Real sum) { return as_level<Target, kRounding == Rounding::nearest>(sum, values); });
 }
 
 // `corner` is the block's first target, and `room` says how far the target goes on from there.
