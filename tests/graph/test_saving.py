@@ -9,6 +9,7 @@ import math
 import operator
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -24,7 +25,7 @@ from faltung import Frozen
 from faltung.bench.nets import settle_batch_norms
 from faltung.binary.nn import BinaryConv2d
 from faltung.graph import capture
-from faltung.graph.saved import operators, values
+from faltung.graph.saved import operators, values, weights
 from faltung.graph.saved.reading import FORMAT
 
 SHAPE = (2, 4, 8, 8)
@@ -129,6 +130,59 @@ def test_what_fails_a_trial_stays_fixed(reloaded, name):
         loaded(*other)
 
 
+def test_a_model_that_sees_gaps_refuses_them(reloaded):
+    model = Network(lambda m, x: x * (1 + x.is_contiguous()))
+    loaded = reloaded(faltung.freeze(model, torch.ones(2)))
+    assert_same(loaded, model, torch.randn(5))
+    with pytest.raises(faltung.ArgumentError, match="dense and with the example's order"):
+        loaded(torch.ones(6)[::2])
+
+
+def test_a_model_that_sees_one_tensor_twice_refuses_that(reloaded):
+    model, x = Network(lambda m, a, b: a.relu_() + b), -torch.ones(())
+    loaded = reloaded(faltung.freeze(model, x, x.clone()))
+    assert_same(loaded, model, x, x.clone())
+    with pytest.raises(faltung.ArgumentError, match="no tensor twice"):
+        loaded(x, x)
+
+
+def test_keywords_keep_their_order_where_that_matters(reloaded):
+    a, b = torch.randn(2)
+    model = Network(lambda m, **named: torch.stack(list(named.values())))
+    loaded = reloaded(faltung.freeze(model, b=b, a=a))
+    assert_same(loaded, model, b=b, a=a)
+    with pytest.raises(faltung.ArgumentError, match="keywords in the order b, a"):
+        loaded(a=a, b=b)
+    model = Network(lambda m, a, b: a - b)
+    assert_same(reloaded(faltung.freeze(model, b=b, a=a)), model, a=a, b=a)
+
+
+def test_a_result_that_the_model_makes_contiguous_is_so_for_any_input(reloaded):
+    model = Network(lambda m, x: (3, (x + 1).contiguous(), x + 2))
+    loaded, x = reloaded(faltung.freeze(model, torch.ones(2, 3))), torch.randn(5, 4).T
+    assert [each.stride() for each in loaded(x)[1:]] == [(5, 1), (1, 4)]
+
+
+def test_strides_that_change_only_the_rounding_are_taken(reloaded):
+    model = Network(lambda m, x: x.contiguous().sum(1))
+    assert_same(reloaded(faltung.freeze(model, torch.randn(3, 99))), model, torch.randn(70, 9).T)
+
+
+@pytest.mark.parametrize(
+    "select",
+    [
+        lambda y, mask: y[mask],
+        pytest.param(lambda y, mask: y[: mask.sum().item()], marks=pytest.mark.slow),
+    ],
+)
+def test_sizes_and_numbers_may_depend_on_the_data(reloaded, select):
+    model = Network(lambda m, x, mask: select(m.conv(x), mask[0]).sigmoid(), conv=conv())
+    x = torch.randn(SHAPE)
+    loaded = reloaded(faltung.freeze(model, x, torch.tensor([[True, True]])))
+    for mask in ([True, False], [True, True]):
+        assert_same(loaded, model, x, torch.tensor([mask]))
+
+
 @pytest.mark.slow
 def test_other_rounding_fixes_no_axis_and_takes_few_captures(reloaded):
     model = Network(lambda m, x: x * 3 / 3 if torch.compiler.is_exporting() else x + 0)
@@ -170,6 +224,41 @@ def test_outputs_keep_their_structure_and_fields(reloaded):
     )
     output = values.Decoder(None, [x].__getitem__)(values.encode(Output(x), {id(x): 0}))
     assert output.sample is output["sample"] is output[0] is x
+
+
+@dataclasses.dataclass
+class Detections:
+    boxes: torch.Tensor
+    _scores: torch.Tensor
+
+    def to_dict(self):
+        return {"boxes": self.boxes.tolist()}
+
+
+def test_an_output_keeps_all_its_fields_whatever_its_methods(reloaded):
+    x = torch.randn(())
+    result = reloaded(faltung.freeze(Network(lambda m, x: Detections(x + 1, x + 2)), x))(x)
+    assert vars(result) == {"boxes": x + 1, "_scores": x + 2}
+
+
+class Awkward(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.column, self.calls = nn.Buffer(torch.randn(1, 5)[:, 0]), 0
+
+    @property
+    def device(self):
+        return next(self.parameters()).device
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.column
+
+
+def test_a_failing_property_a_record_and_a_strided_scalar(reloaded):
+    loaded = reloaded(faltung.freeze(model := Awkward(), torch.ones(())))
+    assert_same(loaded, model, torch.randn(()))
+    assert (hasattr(loaded, "device"), hasattr(loaded, "calls")) == (False, False)
 
 
 LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3)
@@ -282,6 +371,7 @@ def edited(saved, path, edit):
         ({"operator": "aten.add.out"}, "holds the operator"),
         ({"operator": "prims.add.default"}, "holds the operator"),
         ({"function": "eval"}, "holds the operator eval"),
+        ({"function": "abs", "args": [{"torch": "torch.float3"}]}, "holds torch.float3"),
         ({"operator": "aten.relu.default", "kwargs": {"no argument": 1}}, "is damaged"),
         ({"operator": "aten.relu.default", "args": ["it's"]}, "is damaged"),
         ({"function": "abs", "args": [{"record": ["Name", None, {"dict": []}]}]}, "is damaged"),
@@ -295,6 +385,21 @@ def test_a_file_can_call_only_tensor_operators_on_plain_values(saved, tmp_path, 
 
     with pytest.raises(faltung.ArgumentError, match=message):
         Frozen.load(edited(saved, tmp_path / "model", edit))
+
+
+def test_a_file_may_lack_the_optional_limits(saved, tmp_path):
+    def edit(header):
+        for graph in header["graphs"]:
+            del graph["takes_a_tensor_twice"], graph["keywords"], graph["fixed_layouts"]
+
+    loaded = Frozen.load(edited(saved, tmp_path / "model", edit))
+    assert_same(loaded.decode, saved[0].decode, torch.randn(SHAPE))
+
+
+def test_a_lack_of_memory_is_not_called_damage(saved):
+    full = mock.patch.object(weights, "load", side_effect=torch.OutOfMemoryError)
+    with full, pytest.raises(torch.OutOfMemoryError):
+        Frozen.load(saved[1])
 
 
 def places_in(data, path=()):

@@ -20,6 +20,9 @@ from faltung.graph.saved.values import Decoder, Json, Unsupported
 _FUNCTIONS: dict[str, Callable[..., Any]] = {**guards.FUNCTIONS, "getitem": operator.getitem}
 _LITERALS = (type(None), bool, int, float, complex, fx.Node)
 _LITERALS_OF_TORCH = (torch.dtype, torch.layout, torch.memory_format, torch.device)
+# In the `meta` of a node that gives a size or a number which follows from a tensor's values.
+# Lowering then takes no traced size for certain, and CUDA graphs are refused.
+_UNBACKED = "unbacked_bindings"
 # Torch writes a graph out as Python, so an argument's text must be unable to leave its quotes.
 _UNSAFE_IN_TEXT = re.compile(r"[^\w ,.:()<>=+*/-]", re.ASCII)
 
@@ -107,6 +110,8 @@ def _encode_call(node: fx.Node, slots: Mapping[int, int]) -> Json:
     assert isinstance(kwargs, dict)
     named = {name: values.encode(value, slots) for name, value in kwargs.items()}
     step = {key: name, "args": values.encode(args, slots), "kwargs": named}
+    if node.meta.get(_UNBACKED):
+        step["depends_on_data"] = True
     return step | {"path": nodes.module_path(node)}
 
 
@@ -118,6 +123,8 @@ def _decode_call(step: Json, graph: fx.Graph, decoded: Decoder) -> fx.Node:
     names = {each.name for each in nodes.schema(node).arguments} if nodes.schema(node) else set()
     if not names >= step["kwargs"].keys():
         raise ValueError(step["kwargs"])
+    if step.get("depends_on_data"):
+        node.meta[_UNBACKED] = True
     node.kwargs = {name: _literal(decoded(value)) for name, value in step["kwargs"].items()}
     nodes.set_module_path(node, str(step["path"]))
     return node

@@ -4,6 +4,7 @@ Each new shape of input is lowered when it first comes, for the machine at hand.
 torch's own operators takes the place of the model in the check of the fused layers.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -39,8 +40,10 @@ class Loaded:
         except Unsupported as error:
             message = f"{path} holds {error}, which this faltung and this torch do not allow"
             raise ArgumentError(message) from None
-        except _MALFORMED:
-            raise FORMAT.damaged(path) from None
+        except torch.OutOfMemoryError:  # a RuntimeError, but no fault of the file's
+            raise
+        except _MALFORMED as error:
+            raise FORMAT.damaged(path) from error
         self._layers, self._runs = lowering.Layers(), Runs(self._check, cuda_graph)
         self._first_table: report.Table | None = None
 
@@ -77,7 +80,7 @@ class Loaded:
         FORMAT.write(path, self._tensors, self._header)
 
     def _check(self, inputs: Inputs) -> Checked:
-        saved = next((each for each in self._graphs if each.serves(self._bind(inputs))), None)
+        saved = next((each for each in self._graphs if self._serves(each, inputs)), None)
         if not saved:
             self._refuse(inputs)
 
@@ -91,8 +94,13 @@ class Loaded:
             lowered, layouts = saved.lowered_for(given.copy(), self._layers)
         self._first_table = self._first_table or report.Table.of(lowered)
         forward = strides.laid_out(lambda inputs: lowered.forward(*operands(inputs)), layouts)
-        return Checked(
-            saved, lowered, forward, layouts, saved.assemble, lambda x: saved.serves(self._bind(x))
+        serves = functools.partial(self._serves, saved)
+        return Checked(saved, lowered, forward, layouts, saved.assemble, serves)
+
+    def _serves(self, saved: "_SavedGraph", inputs: Inputs) -> bool:
+        args, kwargs = inputs.rebuild(inputs.tensors)
+        return saved.takes_keywords(list(kwargs)) and saved.serves(
+            self._signature.bind(args, kwargs)
         )
 
     def _bind(self, inputs: Inputs) -> dict[str, Any]:
@@ -110,9 +118,13 @@ class Loaded:
 
 class _SavedGraph:
     def __init__(self, entry: Json, tensors: Mapping[str, Tensor], decode: Decoder) -> None:
-        self.takes, self.arguments = str(entry["takes"]), decode(entry["arguments"])
+        self._text, self.arguments = str(entry["takes"]), decode(entry["arguments"])
         self._kinds, self._orders = decode(entry["kinds"]), entry["orders"]
         self._takes_any_strides, self._guards = entry["takes_any_strides"], entry["guards"]
+        # A file may lack these three.
+        self._takes_a_tensor_twice = entry.get("takes_a_tensor_twice", True)
+        self._keywords = list(map(str, entry.get("keywords", ())))
+        self._fixed_layouts = set(entry.get("fixed_layouts", ()))
         self._module = programs.decode(entry["program"], tensors, decode.place)
         self._output, self._place = entry["output"], decode.place
         self._check_fit(entry["program"])
@@ -127,11 +139,30 @@ class _SavedGraph:
         if not (has_orders and len(slots) == len(self._kinds) == program["inputs"]):
             raise ValueError
 
+    @property
+    def takes(self) -> str:
+        limits = {
+            "dense and with the example's order of strides": not self._takes_any_strides,
+            "no tensor twice": not self._takes_a_tensor_twice,
+            f"keywords in the order {', '.join(self._keywords)}": self._keywords,
+        }
+        return "; ".join([self._text, *filter(limits.get, limits)])
+
+    def takes_keywords(self, names: list[str]) -> bool:
+        """In that order."""
+        places = [self._keywords.index(name) for name in names if name in self._keywords]
+        return places == sorted(places)
+
     def serves(self, arguments: dict[str, Any]) -> bool:
         operands = calls.operands(self.arguments, arguments)
         if operands is None or list(map(calls.kind_of, operands)) != self._kinds:
             return False
         inputs = Inputs.of(tuple(operands), {})
+        if (
+            len(set(map(id, inputs.tensors))) < len(inputs.tensors)
+            and not self._takes_a_tensor_twice
+        ):
+            return False
         ordered = map(Tensor.permute, inputs.tensors, self._orders)
         has_strides = self._takes_any_strides or all(map(Tensor.is_contiguous, ordered))
         return has_strides and guards.hold(self._guards, inputs.variables)
@@ -144,9 +175,12 @@ class _SavedGraph:
         may_draw = any(map(nodes.is_random, self._module.graph.nodes))
         graph = Graph(self._module, outputs.flatten(None).spec, layers, may_draw=may_draw)
         with eager.failing_as("the loaded model fails on these inputs"), graph.randomness():
-            Tracing(self._module).run(*as_captured, *probe.numbers)
+            traced = Tracing(self._module).run(*as_captured, *probe.numbers)
         expected = graph.call(probe)
-        return graph.fastest(probe, expected), strides.layouts_of(expected.leaves)
+        leaves = [
+            traced[i] if i in self._fixed_layouts else x for i, x in enumerate(expected.leaves)
+        ]
+        return graph.fastest(probe, expected), strides.layouts_of(leaves)
 
     def assemble(self, leaves: Sequence[Any]) -> Any:
         return Decoder(self._place, leaves.__getitem__)(self._output)

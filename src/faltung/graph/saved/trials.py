@@ -1,8 +1,9 @@
 """Finding how far each graph may be trusted where there is no model to check it against.
 
 Each call that the frozen model has had is captured with as many symbols as can be. The graph is
-then compared with the model on other sizes, numbers and strides. What none of these trials has
-confirmed stays fixed.
+then compared with the model on other sizes and numbers. What none of these trials has confirmed
+stays fixed. Further trials look for what leaves no guard at all: the model may notice strides, one
+tensor in two places, or the order of keywords.
 """
 
 import collections
@@ -11,8 +12,11 @@ import itertools
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from torch import Tensor
+
 from faltung.errors import ArgumentError
-from faltung.graph import comparison, guards, refusals, strides
+from faltung.graph import comparison, eager, guards, refusals, strides
+from faltung.graph.copying import copy_of
 from faltung.graph.eager import Eager
 from faltung.graph.exporting import TooIntricate
 from faltung.graph.graphs import CHECKED_VALUES, CapturedGraph, Graphs
@@ -26,6 +30,9 @@ class Variant(NamedTuple):
     example: Inputs
     varying: set[int]  # among the example's `variables`
     takes_any_strides: bool
+    takes_a_tensor_twice: bool
+    keywords: list[str]  # in the order in which they must come; empty if any will do
+    fixed_layouts: set[int]  # the leaves whose strides do not follow the inputs' as the graph's do
 
     @property
     def guards(self) -> list[guards.Formula]:
@@ -103,8 +110,48 @@ class _Trials:
         if not all(self._agrees(graph, each) for each in trials):
             return None
         confirmed = _varying(example, [each for each in trials if self.expected(each)])
-        restrided = filter(self.expected, _other_strides(example))
-        return Variant(graph, example, confirmed, all(self._agrees(graph, x) for x in restrided))
+        takes_any_strides = self._takes(graph, restrided := _other_strides(example))
+        return Variant(
+            graph,
+            example,
+            confirmed,
+            takes_any_strides,
+            self._takes(graph, [_with_shared_tensors(example)]),
+            self._ordered_keywords(example),
+            self._fixed_layouts(graph, example, restrided) if takes_any_strides else set(),
+        )
+
+    def _takes(self, graph: CapturedGraph, trials: list[Inputs]) -> bool:
+        """Whether it agrees on those that the model takes. Other strides may round otherwise."""
+        try:
+            return all(
+                graph.is_rounding(comparison.errors(graph.call(run.probe), run.result), run.probe)
+                for run in filter(None, map(self.expected, trials))
+            )
+        except ArgumentError:
+            return False
+
+    def _ordered_keywords(self, example: Inputs) -> list[str]:
+        if not (expected := self.expected(example)):
+            return []
+        args, kwargs = expected.probe.rebuild(expected.probe.tensors)
+        turned = Inputs.of(args, dict(reversed(kwargs.items())), example.method)
+        with contextlib.suppress(ArgumentError):
+            if len(kwargs) < 2 or expected.agrees_with(eager.call(copy_of(expected.model), turned)):
+                return []
+        return list(kwargs)
+
+    def _fixed_layouts(
+        self, graph: CapturedGraph, example: Inputs, restrided: list[Inputs]
+    ) -> set[int]:
+        """A capture drops `contiguous()` where that does nothing for the example."""
+        runs = list(filter(None, map(self.expected, [example, *restrided])))
+        of_model = zip(*(strides.layouts_of(run.result.leaves) for run in runs), strict=True)
+        of_graph = zip(
+            *(strides.layouts_of(graph.call(run.probe).leaves) for run in runs), strict=True
+        )
+        pairs = zip(of_model, of_graph, strict=True)
+        return {wanted[0][0] for wanted, got in pairs if len(set(wanted)) == 1 < len(set(got))}
 
     def _agrees(self, graph: CapturedGraph, inputs: Inputs) -> bool:
         """Where the model fails, so must the graph."""
@@ -166,8 +213,26 @@ def _other_numbers(inputs: Inputs, index: int) -> Iterator[Inputs]:
     return (inputs.with_numbers({index: other}) for other in others)
 
 
-def _other_strides(inputs: Inputs) -> Iterator[Inputs]:
-    """Contiguous, and channels last."""
-    yield inputs._replace(tensors=[tensor.contiguous() for tensor in inputs.tensors])
-    orders = [(0, *range(2, n), 1) if n > 2 else (1, 0)[2 - n :] for n in map(len, inputs.shapes)]
-    yield inputs._replace(tensors=list(map(strides.in_order, inputs.tensors, orders)))
+def _other_strides(inputs: Inputs) -> list[Inputs]:
+    changes = (Tensor.contiguous, _channels_last, _with_gaps)
+    return [inputs._replace(tensors=list(map(change, inputs.tensors))) for change in changes]
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    dims = tensor.dim()
+    return strides.in_order(tensor, (0, *range(2, dims), 1) if dims > 2 else (1, 0)[2 - dims :])
+
+
+def _with_gaps(tensor: Tensor) -> Tensor:
+    """A sequence, or an image of one channel, has no other order of axes to try."""
+    return strides.copy_with(tensor, [2 * stride for stride in tensor.contiguous().stride()])
+
+
+def _with_shared_tensors(inputs: Inputs) -> Inputs:
+    """One tensor stands for all that are like it. Integers stay: a wrong index stops a GPU."""
+    firsts: dict[object, Tensor] = {}
+    tensors = [
+        firsts.setdefault((t.shape, t.dtype, t.device), t) if t.is_floating_point() else t
+        for t in inputs.tensors
+    ]
+    return inputs._replace(tensors=tensors)

@@ -50,8 +50,9 @@ def encode(value: Any, slots: Mapping[int, int]) -> Json:
         return [encode(value, slots) for value in values]
 
     def record(items: Any, attributes: Mapping[str, Any]) -> Json:
-        public = {name: x for name, x in attributes.items() if not name.startswith("_")}
-        return {"record": [type(value).__name__, *each([items, public])]}
+        fields = getattr(value, "__dataclass_fields__", ())
+        kept = {name: x for name, x in attributes.items() if name in fields or name[:1] != "_"}
+        return {"record": [type(value).__name__, *each([items, kept])]}
 
     match value:
         case _ if id(value) in slots:
@@ -80,11 +81,16 @@ def encode(value: Any, slots: Mapping[int, int]) -> Json:
             return {"dict": [each(item) for item in value.items()]}
         case dict():
             return record(dict(value), getattr(value, "__dict__", {}))
-        case _ if hasattr(type(value), "to_dict"):  # a configuration of transformers
+        # A configuration of transformers. No method may run on what only stands for a slot.
+        case _ if hasattr(type(value), "to_dict") and not _holds_any(value, slots):
             return record(None, value.to_dict())
         case _ if dataclasses.is_dataclass(type(value)):
             return record(None, {place.key: place.value for place in state.places_in(value)})
     raise Unsupported(f"a {type(value).__name__}")
+
+
+def _holds_any(value: Any, slots: Mapping[int, int]) -> bool:
+    return any(id(place.value) in slots for place in state.places(value))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +107,8 @@ class Decoder:
             case {"complex": [real, imaginary]}:
                 return complex(real, imaginary)
             case {"torch": name}:
+                if name not in _CONSTANTS:  # It may be of a newer torch.
+                    raise Unsupported(name)
                 return _CONSTANTS[name]
             case {"device": str(name)}:
                 return self.place(torch.device(name))

@@ -18,10 +18,13 @@ def store(weight: Tensor, tensors: dict[str, Tensor], is_signs: bool) -> Json:
     """Puts its data into `tensors`, under a name that follows from that."""
     if weight.layout != torch.strided or weight.is_quantized or weight.dtype == torch.complex128:
         raise Unsupported(f"a weight of {weight.layout} and {weight.dtype}")
-    data = weight.detach().resolve_conj().cpu().flatten().contiguous()
+    # `contiguous()` would leave a single element its stride, with which it has no view as bytes.
+    data = (
+        torch.empty(weight.shape, dtype=weight.dtype, device="cpu").copy_(weight.detach()).view(-1)
+    )
     if is_signs:
         data = torch.from_numpy(np.packbits((data > 0).numpy(), bitorder="little"))
-    digest = hashlib.sha256(data.clone().view(torch.uint8).numpy().data).hexdigest()
+    digest = hashlib.sha256(data.view(torch.uint8).numpy().data).hexdigest()
     tensors[name := f"{data.dtype}.{digest[:32]}".removeprefix("torch.")] = data
     order = memory.axis_order(weight.shape, weight.stride())
     if weight.is_contiguous():

@@ -45,7 +45,7 @@ def write(graphs: Graphs, examples: list[Inputs], path: PathLike) -> None:
         "method": method,
         "device": str(max(devices, key=lambda device: device.type != "cpu")),
         "weights": values.encode(list(weights), {}),
-        "attributes": _attributes(model),
+        "attributes": _attributes(model, graphs.records),
         "parameters": values.encode(list(parameters), {}),
         "graphs": entries,
     }
@@ -61,15 +61,17 @@ def _entry(
     results = {leaf: torch.empty(0) for leaf in leaves if isinstance(leaf, fx.Node)}
     output = graph.output_spec.assemble([results.get(leaf, leaf) for leaf in leaves])
     program = programs.encode(graph.module.graph, list(results), tensors)
-    _check(
-        graph, example, json.loads(json.dumps(program)), tensors, list(map(leaves.index, results))
-    )
+    places = list(map(leaves.index, results))
+    _check(graph, example, json.loads(json.dumps(program)), tensors, places)
     return {
         "takes": _describe(variant, parameters),
         "arguments": values.encode(parameters.bind(*calls.marked(example, inputs)), _slots(inputs)),
         "kinds": values.encode(list(map(calls.kind_of, example.operands)), {}),
         "orders": list(map(list, example.outline.orders)),
         "takes_any_strides": variant.takes_any_strides,
+        "takes_a_tensor_twice": variant.takes_a_tensor_twice,
+        "keywords": variant.keywords,
+        "fixed_layouts": [i for i, place in enumerate(places) if place in variant.fixed_layouts],
         "guards": variant.guards,
         "program": program,
         "output": values.encode(output, _slots(list(results.values()))),
@@ -107,11 +109,11 @@ def _slots(marks: list[Tensor]) -> dict[int, int]:
     return {id(mark): index for index, mark in enumerate(marks)}
 
 
-def _attributes(model: nn.Module) -> dict[str, Any]:
-    """The public ones that are plain data."""
+def _attributes(model: nn.Module, records: set[str]) -> dict[str, Any]:
+    """The public ones that are plain data. The `records` of its calls would be stale."""
     found = {}
     for name in (*vars(model), *_PROPERTIES):
-        with contextlib.suppress(Unsupported, AttributeError, RecursionError):
-            if not name.startswith("_") and name != "training":
+        with contextlib.suppress(Exception):  # A property or a `to_dict` may raise anything.
+            if not name.startswith("_") and name not in ("training", *records):
                 found[name] = values.encode(getattr(model, name), {})
     return found
