@@ -200,6 +200,33 @@ def test_a_route_that_refuses_is_named():
     assert found.refusals["freeze"] in str(found)
 
 
+def test_a_compiler_that_fails_costs_only_its_own_route(monkeypatch):
+    def failing(x):
+        raise RuntimeError("no C++ compiler\nadvice")
+
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: failing)
+    found = faltung.profile(nn.Conv2d(8, 8, 1), image(), backward=True, compile=True)
+    assert list(found.routes) == ["torch", "convert"]
+    assert found.refusals["torch.compile"] == "RuntimeError: no C++ compiler"
+
+
+@pytest.mark.parametrize(
+    ("layer", "tool", "weight"),
+    [
+        (nn.BatchNorm2d(8), faltung.explain, "num_batches_tracked"),
+        (nn.InstanceNorm2d(8, track_running_stats=True), faltung.profile, "running_mean"),
+        (nn.Conv2d(8, 8, 1), functools.partial(faltung.profile, backward=True), "weight"),
+    ],
+)
+def test_a_copy_cannot_change_the_original_through_a_global(layer, tool, weight):
+    before = copy.deepcopy(layer.state_dict())
+    layer.forward = eval("lambda x: 2 * inner(x)", {"inner": layer.forward})
+    with pytest.raises(faltung.ArgumentError, match=f"would change the original's {weight}"):
+        tool(layer, image())
+    torch.testing.assert_close(layer.state_dict(), before)
+    assert faltung.explain(layer.eval(), image()) is not None  # Reading does no harm.
+
+
 @pytest.mark.slow
 def test_profile_with_the_compiler():
     found = faltung.profile(Padded(8, 8, 5, groups=8), image(), compile=True)
@@ -221,6 +248,8 @@ def test_what_profile_refuses():
     model = nn.Conv2d(8, 8, 3)
     cases = {
         "inputs must allow copy": lambda: faltung.profile(model, threading.Lock()),
+        "model must allow copy.*uninitialized": lambda: faltung.profile(nn.LazyBatchNorm2d()),
+        "must not be frozen": lambda: faltung.explain(faltung.freeze(model, image()).forward),
         "must be a torch.nn.Module": lambda: faltung.profile(torch.relu, image()),
         "frozen or compiled": lambda: faltung.profile(torch.compile(model), image()),
         "device 'meta'": lambda: faltung.profile(copy.deepcopy(model).to("meta"), image("meta")),

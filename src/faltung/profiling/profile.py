@@ -37,8 +37,8 @@ def profile(
         compile: whether to time `torch.compile` and `faltung.compile` too. That can take minutes.
 
     Raises:
-        ArgumentError: while `enable` is in effect, or if the model cannot be copied or has no
-            data.
+        ArgumentError: while `enable` is in effect, or if the model cannot be copied, has no data,
+            or changes itself through a global variable.
 
     >>> found = profile(torch.nn.Conv2d(8, 8, 7, groups=8), torch.randn(1, 8, 56, 56))
     >>> found.layers[0].algorithms, list(found.routes)
@@ -57,7 +57,7 @@ def profile(
             if not backward:
                 copy.eval()
         with plain.keeping_random_state():
-            layers = profile_layers(survey.convolutions(converted))
+            layers = profile_layers(survey.convolutions(converted, backward))
             routes, refusals = _routes(plain, converted, backward, compile)
             steps = [functools.partial(_timed_step, *route, backward) for route in routes.values()]
             times = stopwatch.medians(steps, _SECONDS)
@@ -70,26 +70,33 @@ def _routes(
 ) -> tuple[dict[str, tuple[Rehearsal, Any]], dict[str, str]]:
     """For each route, whose arguments it takes and the function to call. And the refusals."""
     routes = {"torch": (plain, plain.function), "convert": (converted, converted.function)}
-    refusals = {}
-    if not backward:
-        args, kwargs = plain.copied_arguments()
-        try:
-            frozen = freeze(plain.function, *args, **kwargs)
-            _, method = module_and_method(plain.function)
-            routes["freeze"] = (plain, frozen if method == "forward" else getattr(frozen, method))
-        except ArgumentError as error:
-            refusals["freeze"] = str(error).splitlines()[0]
+    makers: dict[str, Callable[[Rehearsal], Any]] = {} if backward else {"freeze": _frozen}
     if compile:
-        routes["torch.compile"] = (plain, _compiled(torch.compile, plain.function))
-        routes["faltung.compile"] = (plain, _compiled(compiled.compile, plain.function))
+        makers["torch.compile"] = functools.partial(_compiled, torch.compile)
+        makers["faltung.compile"] = functools.partial(_compiled, compiled.compile)
+    refusals = {}
+    for name, make in makers.items():
+        try:
+            _timed_step(plain, function := make(plain), backward)  # A compiler starts only now.
+            routes[name] = (plain, function)
+        except Exception as error:  # The other routes are still worth their figures.
+            kind = "" if isinstance(error, ArgumentError) else f"{type(error).__name__}: "
+            refusals[name] = kind + str(error).strip().partition("\n")[0]
     return routes, refusals
 
 
-def _compiled(compiler: Callable[..., Any], function: Any) -> Any:
+def _frozen(rehearsal: Rehearsal) -> Any:
+    args, kwargs = rehearsal.copied_arguments()
+    frozen = freeze(rehearsal.function, *args, **kwargs)
+    _, method = module_and_method(rehearsal.function)
+    return frozen if method == "forward" else getattr(frozen, method)
+
+
+def _compiled(compiler: Callable[..., Any], rehearsal: Rehearsal) -> Any:
     """Copies share their code with the model, and with it Dynamo's limit on recompiling."""
     can_isolate = "isolate_recompiles" in inspect.signature(torch.compile).parameters
     options: dict[str, Any] = {"isolate_recompiles": True} if can_isolate else {}
-    return compiler(function, dynamic=False, **options)
+    return compiler(rehearsal.function, dynamic=False, **options)
 
 
 def _timed_step(rehearsal: Rehearsal, function: Any, backward: bool) -> float:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from faltung.errors import ArgumentError
 from faltung.graph import Frozen, state
 from faltung.graph.copying import copy_of
+from faltung.graph.eager import failing_as
 from faltung.runtime import modes, torch_compat
 
 
@@ -24,6 +25,7 @@ class Rehearsal(NamedTuple):
     model: nn.Module
     function: Any  # the model, or a method of it
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    original: nn.Module
 
     @classmethod
     def of(cls, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Rehearsal":
@@ -40,7 +42,7 @@ class Rehearsal(NamedTuple):
             copied = copy_of(module)
         # A decorator may have changed the method's name.
         function = copied if model is module else types.MethodType(model.__func__, copied)
-        return cls(copied, function, (args, kwargs))
+        return cls(copied, function, (args, kwargs), module)
 
     @property
     def device(self) -> torch.device:
@@ -67,7 +69,10 @@ class Rehearsal(NamedTuple):
 
 def module_of(function: Any) -> Any:
     """The owner of a bound method, or else the argument."""
-    return function.__self__ if isinstance(function, types.MethodType) else function
+    owner = getattr(function, "__self__", None)
+    return (
+        owner if isinstance(function, types.MethodType) or isinstance(owner, Frozen) else function
+    )
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -80,12 +85,9 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [each for each in values.values() if isinstance(each, Tensor)]
 
 
-@contextlib.contextmanager
-def _copying(name: str) -> Iterator[None]:
-    try:
-        yield
-    except TypeError as error:  # It holds a lock, an open file or the like.
-        raise ArgumentError(f"{name} must allow copy.deepcopy: {error}") from error
+def _copying(name: str) -> contextlib.AbstractContextManager[None]:
+    """It may hold a lock, an open file, or a lazy module that has not run."""
+    return failing_as(f"{name} must allow copy.deepcopy")
 
 
 def _copy(tensor: Tensor) -> Tensor:

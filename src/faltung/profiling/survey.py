@@ -16,6 +16,7 @@ from faltung.conv import (
     torch_format,
     unflatten,
 )
+from faltung.profiling.protection import Protection
 from faltung.profiling.rehearsal import Rehearsal
 from faltung.runtime import interception, modes, torch_compat
 from faltung.runtime.layout import Operand
@@ -32,8 +33,11 @@ class Convolution(NamedTuple):
         return explain_request(self.request, self.operands, any(self.needs_gradients), self.route)
 
 
-def convolutions(rehearsal: Rehearsal) -> list[Convolution]:
-    """In the order in which they run. A layer's later calls are numbered."""
+def convolutions(rehearsal: Rehearsal, backward: bool = False) -> list[Convolution]:
+    """In the order in which they run. A layer's later calls are numbered.
+
+    `backward` says whether later runs of this model will have a backward pass.
+    """
     log, has_gradients = _Log(), torch.is_grad_enabled()
     with contextlib.ExitStack() as stack:
         for path, module in rehearsal.model.named_modules():
@@ -43,7 +47,7 @@ def convolutions(rehearsal: Rehearsal) -> list[Convolution]:
         # In inference mode, torch would show each of its functions, and not their one operator.
         with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
             args, kwargs = rehearsal.copied_arguments()
-            with _Ours(log), _Torchs(log):
+            with Protection(rehearsal.original, backward), _Ours(log), _Torchs(log):
                 rehearsal.function(*args, **kwargs)
     return log.found
 
