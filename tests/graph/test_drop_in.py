@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import pickle
 
 import pytest
 import torch
@@ -217,3 +218,33 @@ def test_a_failure_under_autocast_says_that_it_is_ignored():
             pytest.raises(faltung.ArgumentError, match="ignores its caller"),
         ):
             use(x.bfloat16())
+
+
+def test_a_traced_model_keeps_its_hooks():
+    model, x = torch.fx.symbolic_trace(nn.Sequential(conv())), torch.randn(SHAPE)
+    model.register_forward_pre_hook(lambda _, args, __: ((2 * args[0],), {}), with_kwargs=True)
+    model.register_forward_hook(lambda _, __, y: -y)
+    assert_same(faltung.freeze(model, x), model, x)
+
+
+def test_a_frozen_submodule_is_pickled_as_torchs():
+    model, x = Network(branching, body=conv()).eval(), torch.randn(SHAPE)
+    data = pickle.dumps(faltung.freeze(model, x).body)
+    assert b"faltung" not in data
+    assert torch.equal(pickle.loads(data)(x), model.body(x))
+
+
+@pytest.mark.slow
+def test_a_model_whose_copies_start_in_training_is_frozen_in_eval_mode():
+    extraction = pytest.importorskip("torchvision.models.feature_extraction")
+    for layer in (nn.Dropout(), nn.BatchNorm2d(4)):
+        model = extraction.create_feature_extractor(nn.Sequential(conv(), layer), ["1"])
+        frozen = faltung.freeze(model, x := torch.randn(SHAPE))
+        assert_same(frozen, model.eval(), x)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_scripted_model_is_pointed_to_enable():
+    with pytest.raises(faltung.ArgumentError, match=r"faltung\.enable\(\) speeds up"):
+        faltung.freeze(torch.jit.script(conv()), torch.randn(SHAPE))

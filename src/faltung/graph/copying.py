@@ -28,6 +28,7 @@ def copy_of(model: nn.Module, shares_weights: bool = False) -> nn.Module:
             # Torch does not copy a tensor with a history, such as the old `weight_norm` leaves.
             copies[id(value)] = value.detach().clone()
     result, done = copy.deepcopy(model, copies), 0
+    _complete(result, model, copies)
     while fresh := list(itertools.islice(copies.items(), done, None)):
         done += len(fresh)
         for key, value in fresh:
@@ -40,6 +41,23 @@ def copy_of(model: nn.Module, shares_weights: bool = False) -> nn.Module:
         if (original := torch_compat.uncompiled(module)) is not None:
             vars(module)["forward"] = original
     return result
+
+
+def _complete(copied: nn.Module, model: nn.Module, copies: dict[int, Any]) -> None:
+    """Gives back the modes and hooks of a class that copies itself by its constructor.
+
+    Torch.fx's modules lose their hooks that way, and torchvision's feature extractors start
+    training. `train` may do more than set a flag, and reaches submodules, so parents come first.
+    """
+    originals = dict(model.named_modules())
+    for path, module in copied.named_modules():
+        original = originals.get(path, module)
+        if module.training != original.training:
+            module.train(original.training)
+        if torch_compat.has_forward_hooks(original) and not torch_compat.has_forward_hooks(module):
+            for name in vars(nn.Module()):
+                if "hook" in name:
+                    vars(module)[name] = copy.deepcopy(vars(original)[name], copies)
 
 
 def _copied(value: Any, copies: dict[int, Any]) -> Any:

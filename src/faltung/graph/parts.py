@@ -5,6 +5,7 @@ cannot do all that the method does, it calls the method, and the parts inside th
 """
 
 import copy
+import operator
 from typing import Any
 
 import torch
@@ -70,6 +71,10 @@ class Part(state.Opaque):
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A copy of the module has its own method again."""
         return copy.deepcopy(self.__wrapped__, memo)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So has its pickle, which then loads without faltung."""
+        return operator.getitem, ([self.__wrapped__], 0)
 
 
 def has_own_call(module: nn.Module) -> bool:

@@ -1,6 +1,6 @@
 """Why a model cannot be frozen, and what a frozen one cannot do."""
 
-from torch import nn
+from torch import jit, nn
 
 from faltung.errors import ArgumentError
 
@@ -12,9 +12,10 @@ class NoCapture(ArgumentError):
 
 
 def refusal(model: nn.Module, reason: str, error: Exception | None = None) -> ArgumentError:
+    route = "enable()" if isinstance(model, jit.ScriptModule) else "convert(model)"
     return ArgumentError(
         f"model, a {type(model).__name__}, {reason}{cause(error) if error else ''}, so it cannot "
-        "be frozen; faltung.convert(model) speeds up its convolutions without a capture"
+        f"be frozen; faltung.{route} speeds up its convolutions without a capture"
     )
 
 
