@@ -30,8 +30,6 @@ from faltung.runtime.cpu import compiler
 RESULTS = Path(__file__).with_name("results")
 _SHRINKAGE, _RATIO_WEIGHT, _DECISION_WEIGHT = 0.2, 2.0, 0.3  # chosen by cross-validation
 _LEAST_FACTOR = 0.15  # as a logarithm
-# An in-place addition takes this long on two Zen 5 cores. No sweep on a CPU has such a pass.
-_PASSES_ON_A_CPU = {"launches": 3.0, "bytes": 4e-5}
 
 
 class Contest(NamedTuple):
@@ -134,12 +132,19 @@ def fit(data: list[Contest], steps: int = 1200) -> dict[str, dict[str, dict[str,
         optimizer.step()
         schedule.step()
 
-    table = {"passes on a CPU": {cost.ALWAYS: _PASSES_ON_A_CPU}}
+    table: dict[str, dict[str, dict[str, float]]] = {}
     for (kernel, traits, name), place in sorted(places.items()):
         if is_kept[place]:
             factor = float(f"{logarithms[place].exp():.3g}")
             table.setdefault(kernel, {}).setdefault(traits, {})[name] = factor
     return table
+
+
+def fit_all() -> dict[str, dict[str, dict[str, float]]]:
+    """On a CPU, torch is so erratic on long filters that they would spoil its usual rates."""
+    long, kernel = RESULTS / "costs-fft-avx2.json", "fft on a CPU"
+    rates = fit([each for path in sweeps() if path != long for each in contests(path)])
+    return rates | {kernel: fit(contests(long))[kernel]}
 
 
 def _robust(errors: torch.Tensor) -> torch.Tensor:
@@ -171,7 +176,7 @@ def score(data: list[Contest], chosen: list[str] | None = None) -> Score:
 
 if __name__ == "__main__":
     if sys.argv[1:] == ["fit"]:
-        write(fit([contest for path in sweeps() for contest in contests(path)]))
+        write(fit_all())
     elif sys.argv[1:] == ["report"]:
         for path in (*sweeps(), *sweeps(fresh=True)):
             print(f"{path.stem:<28}{score(contests(path))}")

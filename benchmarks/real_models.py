@@ -32,7 +32,7 @@ from faltung.profiling import survey
 from faltung.profiling.rehearsal import Rehearsal, tensors_in
 from faltung.runtime import stopwatch
 
-SECONDS = {"cpu": 4.0, "cuda": 0.3}  # for the routes of one model together
+SECONDS = {"cpu": 8.0, "cuda": 0.6}  # for the routes of one model together
 CONVOLUTION = re.compile(r"conv(_transpose)?\dd|convolution")
 
 
@@ -173,13 +173,13 @@ def measure(entry, device, parent):
         with faltung.enable() if route == "enable" else faltung.disable():
             return work(functools.partial(functions[route], *inputs))
 
-    def compare():
+    def compare(seconds):
         results = {route: in_route(route, lambda call: call()) for route in functions}
         errors = {route: difference(each, results["torch"]) for route, each in results.items()}
         timed = functools.partial(stopwatch.wall_time, device=device)
         with worker.alone(parent):
             watches = [functools.partial(in_route, route, timed) for route in functions]
-            times = stopwatch.medians(watches, SECONDS[device.type])
+            times = stopwatch.medians(watches, seconds)
         torch.cuda.empty_cache()
         parent.send({"times": dict(zip(functions, times, strict=True))})
         parent.send({"difference": reference.worst(errors.values()), "differences": errors})
@@ -191,12 +191,12 @@ def measure(entry, device, parent):
     parent.send({"input": "x".join(map(str, inputs[0].shape)), "ours": ours})
     parent.send({"convolutions": in_route("torch", count_in_torch), "reached": dict(counts)})
     functions["freeze"] = method_of(faltung.freeze(plain, *inputs))
-    compare()
+    compare(0)
 
     functions["compile"] = torch.compile(plain, backend=counting_backend(counts))
     in_route("compile", lambda call: call())
     parent.send({"reached": dict(counts)})
-    compare()
+    compare(SECONDS[device.type])
 
 
 def work(parent):

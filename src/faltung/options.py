@@ -71,7 +71,7 @@ def broadcasts(shape: Shape, wanted: Shape) -> bool:
     if len(shape) > len(wanted):
         return False
     sizes = zip(shape, wanted[len(wanted) - len(shape) :], strict=True)
-    return all(size == 1 or size == full for size, full in sizes)
+    return all(size == full or size == 1 for size, full in sizes)
 
 
 def number(name: str, value: Any, least: float, most: float = sys.float_info.max) -> float:

@@ -308,3 +308,21 @@ def test_inside_a_cuda_graph_of_the_caller(cuda_graph):
     input.normal_()
     graph.replay()
     torch.testing.assert_close(result, model(input), rtol=1e-4, atol=1e-4)
+
+
+def test_layers_whose_sizes_depend_on_data_stay_in_torch():
+    class Picky(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first = nn.Conv2d(4, 4, 3)
+            layers = nn.Conv2d(4, 8, 3), nn.GroupNorm(2, 8), nn.ReLU(), nn.MaxPool2d(2)
+            self.rest = nn.Sequential(*layers, nn.Flatten(), nn.Linear(32, 3))
+
+        def forward(self, x):
+            return self.rest(self.first(x)[x[:, 0, 0, 0] > 0])
+
+    model, x = Picky().eval(), torch.randn(9, *SHAPE[1:])
+    frozen = faltung.freeze(model, x)
+    assert "first  conv 3x3" in repr(frozen)
+    for input in (x, -x):
+        assert_same(frozen, model, input)

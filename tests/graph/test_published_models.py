@@ -75,7 +75,7 @@ def test_faster_r_cnn_is_partly_frozen():
     options = {"rpn_anchor_generator": detection.rpn.AnchorGenerator(), "box_detections_per_img": 5}
     model = detection.FasterRCNN(backbone, 2, 32, 48, **options).eval()
     frozen = faltung.freeze(model, [torch.rand(3, 32, 40)])
-    assert "frozen submodules: backbone, rpn.head, roi_heads.box_head\n" in repr(frozen)
+    assert "frozen submodules: backbone, rpn.head, roi_heads.box_head" in repr(frozen)
     assert_same(frozen, model, [torch.rand(3, 40, 32), torch.rand(3, 32, 32)], limit=1e-4)
 
 

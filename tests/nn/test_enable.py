@@ -54,6 +54,19 @@ def is_enabled(launched):
     return bool(launched)
 
 
+def test_a_decorator_holds_only_during_its_function(launched):
+    decorated = faltung.enable()(is_enabled)
+    assert [is_enabled(launched), decorated(launched), is_enabled(launched)] == [False, True, False]
+
+
+def test_the_compiler_stays_out_of_the_kernels(launched):
+    graphs, eager = [], torch.compiler.disable(depthwise, recursive=False)
+    outer = torch.compile(lambda *t: eager(*t), backend=lambda g, _: graphs.append(g) or g)
+    with faltung.enable(), torch.no_grad():
+        outer(*operands())
+    assert (launched, graphs) == (["forward"], [])
+
+
 @pytest.mark.parametrize("convolve", [depthwise, transposed, sequence])
 def test_all_three_passes_are_ours(device, launched, convolve):
     expected = with_gradients(convolve, tensors := operands(device))

@@ -40,6 +40,17 @@ def test_switches(is_on, monkeypatch):
     assert os.fsdecode(compat.getenv(compat.environment_key("SOME_NAME"))) == str(is_on)
 
 
+@pytest.mark.parametrize("allows_tf32", [True, False])
+def test_the_kernel_of_a_convolution(device, allows_tf32):
+    tensors = [
+        torch.randn(size, device=device) for size in ((4, 64, 20, 20), (64, 64, 3, 3), (64,))
+    ]
+    arguments = (*tensors, [1, 1], [1, 1], [1, 1], False, [0, 0], 1)
+    with torch.backends.cudnn.flags(True, deterministic=True, allow_tf32=allows_tf32):
+        result = compat.convolution_with_flags(*arguments, *compat.convolution_flags())
+        assert torch.equal(result, torch.convolution(*arguments))
+
+
 def test_without_torch_functions():
     with torch.device("meta"), compat.without_torch_functions():
         assert torch.empty(1).is_cpu

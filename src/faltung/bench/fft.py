@@ -77,7 +77,7 @@ def _measure_layer(layer: Layer, settings: Settings) -> list[Row]:
     options = {"padding": [(weight.shape[-1] - 1, 0)], "groups": len(weight)}
     algorithm = faltung.explain(faltung.conv1d, input, weight, **options)["forward"].algorithm
     for name, calls in (
-        (Pass.FPROP, [functools.partial(*side) for side in sides]),
+        (Pass.FPROP, [functools.partial(side[0], *side[1:]) for side in sides]),
         (ALL_PASSES, [functools.partial(step, *side) for side in sides]),
     ):
         time, peer_time = timing.queued_times(calls, settings)
@@ -107,7 +107,7 @@ def _measure_arrays(name: str, shape: Shape, taps: int, settings: Settings) -> l
     given = random.random(shape, np.float32), random.random([taps] * len(shape), np.float32), "same"
     calls = [functools.partial(each.fftconvolve, *given) for each in (signal, scipy.signal)]
     with scipy.fft.set_workers(torch.get_num_threads()):
-        error = reference.error(*(torch.from_numpy(call()).double() for call in calls))
+        error = reference.error(torch.from_numpy(calls[0]()), torch.from_numpy(calls[1]()).double())
         time, peer_time = timing.wall_times(calls, settings)
     labels = (name, f"{'x'.join(map(str, shape))}, filter {taps}", "float32", "same", "call", "fft")
     return [

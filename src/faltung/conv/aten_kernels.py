@@ -2,7 +2,7 @@
 
 They sit below autograd, autocast and tensor subclasses, so every caller reaches them with plain
 tensors of one type. Each pass is chosen for by itself. What we do not run, or do not accept, goes
-to the kernel that was there before, which also raises torch's own errors.
+to torch's kernel, which also raises torch's own errors.
 """
 
 import functools
@@ -18,12 +18,21 @@ from faltung.conv.arguments import Arguments
 from faltung.conv.problem import Pass, Problem, Request
 from faltung.errors import ArgumentError
 from faltung.runtime import cache, interception, modes, torch_compat
+from faltung.runtime.cache import switches
 from faltung.runtime.interception import thread
 from faltung.runtime.layout import Operand
 from faltung.runtime.routes import Routes
+from faltung.runtime.torch_compat import (
+    all_is_deterministic,
+    convolution_with_flags,
+    cudnn_is_deterministic,
+    without_torch_functions,
+)
 
 Kernel = Callable[..., Any]  # takes the dispatch keys, and then the operator's arguments
-Route = Callable[..., Any]  # takes torch's kernel, and then the same
+Route = Callable[..., Any]  # takes the tensors; backward, torch's kernel and then the same as that
+_MOST_ALIKE = 64  # guards under one key
+_left_to_torch = cache.Cache[list[tuple[Any, Callable[..., bool], Any]]]()
 _routes = Routes()  # They outlast the kernels, which each `with faltung.enable()` installs anew.
 _build = cache.cached(select.build)
 
@@ -45,17 +54,30 @@ def request_of(input: Tensor, weight: Tensor, bias: Any, *options: Any) -> Reque
     return torch_format.decided(request, input, weight)
 
 
-def convolution(torchs: Kernel) -> Kernel:
-    def kernel(keys: Any, *arguments: Any) -> Tensor:
-        if thread.passes_next or not interception.is_on:
-            thread.passes_next = False
-            return torchs(keys, *arguments)
-        tensors = arguments[:2] if arguments[2] is None else arguments[:3]
-        key = _key(*arguments[3:])
-        route = _routes.find(key, tensors) or _add_route(key, tensors, _forward, arguments)
-        return route(torchs, keys, *arguments)
-
-    return kernel
+def convolution(input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    """A model that waits for the host is slower by every microsecond here."""
+    if is_passed := thread.passes_next:
+        thread.passes_next = False
+    with without_torch_functions():
+        is_deterministic = cudnn_is_deterministic() or all_is_deterministic()
+        alike = input.numel(), bias is None, is_deterministic, switches()
+        for known, matches, with_flags in _left_to_torch.get(alike, ()):
+            if known == options and matches(input, weight):
+                return convolution_with_flags(input, weight, bias, *with_flags)
+        with_flags = (*options, *torch_compat.convolution_flags())
+        if interception.is_on and not is_passed:
+            tensors, key = (
+                (input, weight) if bias is None else (input, weight, bias),
+                _key(*options),
+            )
+            arguments = (input, weight, bias, *options)
+            route = _routes.find(key, tensors) or _add_route(key, tensors, _forward, arguments)
+            if route is not operator.call:
+                return route(input, weight, bias, None)
+            if input is not weight and _have_data(*tensors):
+                passed = options, torch_compat.guard(input, weight), with_flags
+                _left_to_torch.keep(alike, [passed, *_left_to_torch.get(alike, [])[:_MOST_ALIKE]])
+        return convolution_with_flags(input, weight, bias, *with_flags)
 
 
 def convolution_backward(torchs: Kernel) -> Kernel:
@@ -73,7 +95,7 @@ def convolution_backward(torchs: Kernel) -> Kernel:
 def _add_route(
     key: Any, tensors: tuple[Tensor, ...], make: Callable[..., Route | None], arguments: Any
 ) -> Route:
-    with torch_compat.without_torch_functions():
+    with without_torch_functions():
         ours = make(*arguments)
         _routes.add(key, tensors, ours or operator.call, is_ours=ours is not None)
     return ours or operator.call
@@ -98,15 +120,7 @@ def _forward(input: Tensor, weight: Tensor, bias: Any, *options: Any) -> Route |
     request = request_of(input, weight, bias, *options)
     if request is None or not _have_data(input, weight, bias):
         return None
-    ours = _ours(request.problem(Operand.at(input), Operand.at(weight), Operand.at(bias), None))
-    if ours is None:
-        return None
-
-    def run(torchs: Kernel, keys: Any, input: Tensor, weight: Tensor, bias: Any, *_: Any) -> Tensor:
-        with torch_compat.without_torch_functions():
-            return ours(input, weight, bias, None)
-
-    return run
+    return _ours(request.problem(Operand.at(input), Operand.at(weight), Operand.at(bias), None))
 
 
 def _backward(gradient: Tensor, input: Tensor, weight: Tensor, *options: Any) -> Route | None:
@@ -140,7 +154,7 @@ def _run_backward(
     *arguments: Any,
 ) -> tuple[Tensor | None, ...]:
     """`passes` are ours, and `rest` says which of the three gradients are left to torch."""
-    with torch_compat.without_torch_functions(), torch_compat.without_autocast():
+    with without_torch_functions(), torch_compat.without_autocast():
         tensors = (*arguments[:2], gradient := layout.holding(gradient))
         if any(rest[:2]):
             found = list(torchs(keys, gradient, *arguments[:-1], rest))

@@ -11,7 +11,6 @@ from faltung.graph.copying import copy_of
 from faltung.graph.inputs import Inputs
 from faltung.runtime import torch_compat
 
-_DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 _FAILS = "cannot be captured by torch.export"
 Axes = tuple[tuple[int, ...], ...]  # of each input tensor
 
@@ -86,7 +85,7 @@ def capture(model: nn.Module, inputs: Inputs, varying: Axes, free: Sequence[int]
 def _bypass_dropouts(module: fx.GraphModule) -> None:
     """Outside training they return their very argument, which torch 2.11 takes for a copy."""
     for node in module.graph.nodes:
-        if nodes.operation(node) in _DROPOUTS and not nodes.arguments(node)["train"]:
+        if nodes.operation(node) in nodes.DROPOUTS and not nodes.arguments(node)["train"]:
             node.target, node.args, node.kwargs = torch.ops.aten.alias.default, node.args[:1], {}
     module.recompile()
 

@@ -60,9 +60,8 @@ class Layers:
 def plain(captured: fx.GraphModule) -> fx.GraphModule:
     """A copy that calls the same operators, and takes inputs of any strides."""
     module = _copy(captured)
-    module.graph.eliminate_dead_code(
-        nodes.must_stay
-    )  # An operator that raised is in the graph too.
+    # An operator that raised is in the graph too.
+    module.graph.eliminate_dead_code(nodes.must_stay)
     layouts.free_from_strides(module.graph)
     layouts.copy_shared_outputs(module.graph)
     module.recompile()
@@ -98,13 +97,18 @@ def lower(captured: fx.GraphModule, layers: Layers) -> fx.GraphModule:
     return module
 
 
+def _may_begin_a_layer(node: fx.Node) -> bool:
+    """One that was replaced has no users."""
+    return bool(node.users) and not (nodes.is_constant(node) or nodes.has_sizes_from_data(node))
+
+
 def _fold(module: fx.GraphModule) -> None:
     """A binary layer becomes a module at once, and any other a node that the patterns know."""
     graph = module.graph
     module.register_buffer(_FOLDED, torch.empty(0))
     pool_before_signs(graph)
     for node in list(graph.nodes):
-        if not node.users or nodes.is_constant(node):  # One that was replaced has no users.
+        if not _may_begin_a_layer(node):
             continue
         if bits := chains.chain_from(node):
             input = packed(graph, bits.input) if bits.has_bits else bits.input
@@ -140,7 +144,7 @@ def _constant(graph: fx.Graph, value: Tensor) -> fx.Node:
 
 def _make_modules(module: fx.GraphModule, layers: Layers) -> None:
     for node in list(module.graph.nodes):
-        if not node.users or nodes.is_constant(node):
+        if not _may_begin_a_layer(node):
             continue
         if is_fused(node):
             _call(module, node, [node], *_convolution(node, layers))
@@ -157,7 +161,7 @@ def _make_modules(module: fx.GraphModule, layers: Layers) -> None:
 
 def _join_pointwise_steps(module: fx.GraphModule) -> None:
     for node in list(module.graph.nodes):
-        if node.users and not nodes.is_constant(node) and (chain := pointwise.chain_from(node)):
+        if _may_begin_a_layer(node) and (chain := pointwise.chain_from(node)):
             _call(
                 module, node, chain.nodes, chain.steps, chain.layer(), chain.input, chain.residual
             )
@@ -233,9 +237,7 @@ def _store_constants(module: fx.GraphModule, own: set[fx.Node]) -> None:
 
 def _copy(module: fx.GraphModule) -> fx.GraphModule:
     """It shares the weights."""
-    graph = fx.Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
-    copy = fx.GraphModule(module, graph)
+    copy, _ = nodes.copy(module)
     copy.meta["notes"] = module.meta.get("notes", ())  # further lines for its table
     return copy
 
@@ -245,9 +247,9 @@ def _compile_in_parallel(module: fx.GraphModule) -> None:
 
     def operand(node: fx.Node, layer: PreparedConv) -> Operand:
         traced = feature_maps.operand(node)
-        is_turned = layer.gives_channels_last(Operand.of(layer.weight), layer.options.groups)
-        is_map = len(traced.shape) > 2 and max(traced.shape[2:]) > 1
-        return traced.dense(True) if node.op != "placeholder" and is_turned and is_map else traced
+        is_last = layer.gives_channels_last(Operand.of(layer.weight), layer.options.groups)
+        is_spatial = len(traced.shape) > 2 and max(traced.shape[2:]) > 1
+        return traced.dense(True) if node.op != "placeholder" and is_last and is_spatial else traced
 
     jobs = [
         (layer, *(input and operand(input, layer) for input in node.args))

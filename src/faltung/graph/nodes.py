@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node, map_arg
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from faltung.runtime import torch_compat
 
+DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 _WEIGHT, _IS_CONSTANT = "faltung_weight", "faltung_is_constant"  # keys of a node's `meta`
 
 
@@ -38,6 +39,20 @@ def traced(node: Node) -> Any:
 
 def traced_tensors(node: Node) -> list[Tensor]:
     return [each for each in torch_compat.tree_leaves(traced(node)) if isinstance(each, Tensor)]
+
+
+def has_sizes_from_data(node: Node) -> bool:
+    """Whether it gives or takes a tensor such as `x[mask]`, for which no layer can be planned."""
+    tensors = (tensor for each in (node, *node.all_input_nodes) for tensor in traced_tensors(each))
+    sizes: list[Any] = [size for each in tensors for size in each.shape]
+    return any(isinstance(n, torch.SymInt) and not torch_compat.size_hint(n, 0) for n in sizes)
+
+
+def copy(module: GraphModule) -> tuple[GraphModule, dict[Node, Node]]:
+    """One that shares the weights, and its node for each of the original's."""
+    graph, copies = Graph(), dict[Node, Node]()
+    graph.output(graph.graph_copy(module.graph, copies))
+    return GraphModule(module, graph), copies
 
 
 def overwrites(node: Node) -> bool:

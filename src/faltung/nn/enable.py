@@ -1,9 +1,12 @@
 """`faltung.enable` and `faltung.disable`: every convolution in the process."""
 
+import functools
 import threading
 import warnings
 import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 
@@ -11,14 +14,14 @@ from faltung.conv import aten_kernels
 from faltung.runtime import interception, torch_compat
 
 
-def enable() -> AbstractContextManager[None]:
+def enable() -> "_Switch":
     """Run every convolution in the process, and its gradients, on faltung wherever that is faster.
 
     No model is changed. It reaches all threads and all callers: torch's modules and their
     subclasses, `F.conv2d`, TorchScript and compiled code. Results keep their types and strides.
 
-    It lasts until `disable()`, or in a `with` statement until the block ends. Blocks may nest, and
-    may overlap in several threads: the latest call that has not ended holds.
+    It lasts until `disable()`, or in a `with` statement until the block ends. It may also decorate
+    a function. Blocks may nest, and overlap in threads: the latest call that has not ended holds.
 
     >>> with faltung.enable():
     ...     torch.nn.Conv2d(8, 8, 7, groups=8)(torch.randn(1, 8, 56, 56)).shape
@@ -27,7 +30,7 @@ def enable() -> AbstractContextManager[None]:
     return _Switch(True)
 
 
-def disable() -> AbstractContextManager[None]:
+def disable() -> "_Switch":
     """Undo `enable`: from now on, or in a `with` statement until the block ends.
 
     Converted and frozen models, and faltung's own functions, stay on faltung.
@@ -52,6 +55,17 @@ class _Switch(AbstractContextManager[None]):
     def __enter__(self) -> None:
         if weakref.ref(self) not in _calls:  # It has served an earlier block.
             self._begin()
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """As a decorator, it holds during each call of the function, and not before."""
+        self.__exit__()
+
+        @functools.wraps(function)
+        def switched(*args: Any, **kwargs: Any) -> Any:
+            with _Switch(self._is_on):
+                return function(*args, **kwargs)
+
+        return switched
 
     def _begin(self) -> None:
         with _lock:
@@ -79,11 +93,16 @@ def _apply() -> None:
 
 def _install() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
-    for wrap in (aten_kernels.convolution, aten_kernels.convolution_backward):
-        operator = getattr(torch.ops.aten, wrap.__name__).default
-        for device in ("CPU", "CUDA"):
-            kernel = wrap(torch.library.get_kernel(operator, device).call_boxed)
-            kernel = torch.compiler.disable(kernel)
-            with warnings.catch_warnings(action="ignore"):  # that a kernel is being replaced
-                library.impl(operator, kernel, device, with_keyset=True, allow_override=True)
+    forward, backward = (
+        torch.ops.aten.convolution.default,
+        torch.ops.aten.convolution_backward.default,
+    )
+    hidden = torch_compat.hidden_from_compiler
+    for device in ("CPU", "CUDA"):
+        ours = aten_kernels.convolution_backward(
+            torch.library.get_kernel(backward, device).call_boxed
+        )
+        with warnings.catch_warnings(action="ignore"):  # that a kernel is being replaced
+            library.impl(forward, hidden(aten_kernels.convolution), device, allow_override=True)
+            library.impl(backward, hidden(ours), device, with_keyset=True, allow_override=True)
     return library

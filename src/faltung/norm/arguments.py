@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from faltung import options
 from faltung.errors import ArgumentError
 from faltung.norm.problem import Kind, Norm
 
@@ -30,7 +31,7 @@ def check(norm: Norm, *tensors: Any) -> None:
                 f"{name} must have shape ({input.shape[1]},), a value for each channel, "
                 f"not {tuple(vector.shape)}"
             )
-    if residual is not None and not _broadcasts(residual.shape, input.shape):
+    if residual is not None and not options.broadcasts(residual.shape, input.shape):
         raise ArgumentError(
             f"residual must broadcast to the input's shape {tuple(input.shape)}, "
             f"not have shape {tuple(residual.shape)}"
@@ -48,11 +49,6 @@ def _check_tensor(name: str, tensor: Any, input: Any) -> None:
         raise ArgumentError(f"{name} must hold floats, not {tensor.dtype}")
     if tensor.device != input.device:
         raise ArgumentError(f"{name} must be on {input.device}, as input is, not {tensor.device}")
-
-
-def _broadcasts(shape: Any, to: Any) -> bool:
-    pairs = zip(shape[::-1], to[::-1], strict=False)
-    return len(shape) <= len(to) and all(size == wanted or size == 1 for size, wanted in pairs)
 
 
 def _check_options(norm: Norm, input: Tensor) -> None:

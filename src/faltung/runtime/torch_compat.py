@@ -177,6 +177,18 @@ PRIVATE_OPERATORS = (  # that a saved model may call
 # One launch for a list of tensors. All but the first serve only benchmarks, so nothing misses them.
 foreach_add = _find("torch:_foreach_add", lambda a, b: list(map(torch.add, a, b)))
 foreach_add_ = getattr(torch, "_foreach_add_", _fail)
+# With the flags, this is torch's kernel of `aten::convolution`, which takes 6 µs more to call.
+convolution_with_flags = _find("torch:_convolution")
+cudnn_is_deterministic = _find("torch:_C._get_cudnn_deterministic")
+all_is_deterministic = _find("torch:_C._get_deterministic_algorithms")
+
+
+def convolution_flags() -> tuple[bool, ...]:
+    is_deterministic = cudnn_is_deterministic() or all_is_deterministic()
+    allows_tf32 = float32_precision("cuda", "conv") == "tf32"
+    return cudnn_benchmarks(), is_deterministic, cudnn_is_enabled(), allows_tf32
+
+
 foreach_mul_ = getattr(torch, "_foreach_mul_", _fail)
 keep_gpu_busy = getattr(torch.cuda, "_sleep", _fail)
 
@@ -189,6 +201,18 @@ _disable = _find("torch._compile:_disable_dynamo", None) or torch.compiler.disab
 
 def never_compiled(function: Function) -> Function:
     return _disable(function)
+
+
+_set_strategy, _Strategy, _Action = (
+    _find(f"torch:_C._dynamo.eval_frame.{name}")
+    for name in ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction")
+)
+
+
+def hidden_from_compiler(function: Function) -> Function:
+    """For one that only C++ calls. Unlike `never_compiled`, it adds no time to a call."""
+    _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.SKIP))
+    return function
 
 
 def constant_when_compiled(function: Function) -> Function:

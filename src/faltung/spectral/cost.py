@@ -18,7 +18,7 @@ class _Rates(NamedTuple):
 
 
 # From filters of 21x21 to 127x127 and of 9x9x9 to 31x31x31: on one core of an EPYC, and on an H200.
-_CPU, _GPU = _Rates(6e5, 17, 0.02), _Rates(6e5, 0.1, 5e-5)
+_CPU, _GPU = _Rates(6e5, 17, 0.02), _Rates(6e5, 0.1, 5.5e-5)
 
 
 def guarded_nanoseconds(tiling: Tiling, device: torch.device) -> float:

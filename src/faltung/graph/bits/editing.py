@@ -15,13 +15,6 @@ Key = TypeVar("Key")
 Probe = tuple[Callable[..., Any], tuple[Any, ...]]  # a function, and arguments that include nodes
 
 
-def copy(module: fx.GraphModule) -> tuple[fx.GraphModule, dict[Node, Node]]:
-    """One that shares the weights, and its node for each of the original's."""
-    graph, copies = fx.Graph(), dict[Node, Node]()
-    graph.output(graph.graph_copy(module.graph, copies))
-    return fx.GraphModule(module, graph), copies
-
-
 def call(target: Any, first: Node, *others: Any, like: Node | None = None) -> Node:
     """A new node, at the graph's point of insertion.
 
@@ -47,7 +40,7 @@ def constant(value: Tensor, like: Node) -> Node:
 
 def observe(module: fx.GraphModule, probes: dict[Key, Probe], inputs: Inputs) -> dict[Key, Any]:
     """What each function gives for its nodes' values, in one run of a copy of the graph."""
-    module, copies = copy(module)
+    module, copies = nodes.copy(module)
     calls = []
     for function, args in probes.values():
         calls.append(module.graph.call_function(function, fx.map_arg(args, copies.__getitem__)))

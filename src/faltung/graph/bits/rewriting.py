@@ -35,7 +35,7 @@ class Rewriter:
     def __call__(self, captured: fx.GraphModule, inputs: Inputs) -> fx.GraphModule:
         with OwnRandomNumbers():
             inputs = inputs.copy(_with_data)
-        module, _ = editing.copy(captured)
+        module, _ = nodes.copy(captured)
         spellings.free_constants(module.graph)
         spellings.make_products_linear(module.graph)
         layers = [_Layer(node) for node in module.graph.nodes if _is_live_layer(node)]

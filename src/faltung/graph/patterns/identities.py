@@ -10,8 +10,6 @@ from torch.fx import Graph, Node
 from faltung.graph import nodes
 from faltung.graph.patterns import editing
 
-_DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
-
 
 def rewrite(graph: Graph) -> None:
     for node in list(graph.nodes):
@@ -26,7 +24,7 @@ def _equal_to(node: Node) -> Node | None:
     if not name or nodes.overwrites(node) or not node.all_input_nodes:
         return None
     given, source = nodes.arguments(node), node.all_input_nodes[0]
-    if name in _DROPOUTS:
+    if name in nodes.DROPOUTS:
         is_equal = given["train"] is False or given["p"] == 0
     elif name in ("mul", "div"):
         is_equal = given["other"] == 1 and given.get("rounding_mode") is None

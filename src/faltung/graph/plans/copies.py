@@ -19,7 +19,6 @@ _VIEWS |= {"select", "slice", "narrow", "chunk", "split", "split_with_sizes", "u
 _VIEWS |= {"reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand"}
 # They change no value, given that the input and the result are both float32.
 _IDLE = {"contiguous", "clone", "alias", "detach", "to", "type_as", torch_compat.TO_COPY}
-_DROPOUTS = {"dropout", "feature_dropout", "alpha_dropout"}
 
 
 def rule(node: Node) -> Callable[..., Any] | None:
@@ -28,7 +27,7 @@ def rule(node: Node) -> Callable[..., Any] | None:
         return functools.partial(_view, node.target)
     if name in ("expand_as", "reshape_as"):
         return functools.partial(_view_as, name.removesuffix("_as"))
-    if name in _IDLE or (name in _DROPOUTS and not given["train"]):
+    if name in _IDLE or (name in nodes.DROPOUTS and not given["train"]):
         return _same
     if name in ("cat", "concat", "concatenate"):
         return _concatenate if len({nodes.traced(t).dim() for t in given["tensors"]}) == 1 else None

@@ -33,7 +33,8 @@ from faltung.spectral.cuda.tiles import Cut, Scratch, Side, Tiling
 # the grid may triple it. A window with a value within `RANGE` of the largest is then right to 6e-6.
 ERROR, RANGE = 2**-47, 2**-28
 _FOLDER = Path(__file__).parent
-# Threads of a block at most, and of a multiprocessor, which sets the registers of each.
+# Threads of a block at most, and of a multiprocessor, which sets the registers of each. Of five
+# settings, these were the fastest on an H200 for images, and within 5% for volumes and signals.
 _STRIDED_THREADS, _CONTIGUOUS_THREADS, _SUMMING_THREADS = (512, 1024), (128, 512), (128, 384)
 _MOST_PAIRS_OF_A_BLOCK = 8  # which share one transform of the weights
 _BLOCKS_TO_FILL = 16  # a multiprocessor evenly

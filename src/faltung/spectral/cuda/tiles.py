@@ -12,13 +12,13 @@ from faltung.runtime.sizes import ceil_div, even_patch, round_up
 
 # Of a transform. They are few, since each is compiled, and at most a third apart from 48 up.
 LENGTHS = (16, 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024)
-FOLDS = (64, 512)  # the columns of a folded signal
+FOLDS = (512, 64)  # the columns of a folded signal, the faster first
 MOST_POINTS = 2**25  # of scratch for the source, at 16 bytes each
 _LONGEST_AXIS = 2**30  # Positions are 32-bit.
 _ALIGNED_COLS = 8  # a line of the cache
 _RIVALS = 4  # lengths of each axis that are tried together
-# What a point costs more in long transforms, which have a fourth stage and read shorter runs.
-_PENALTIES = {640: 1.1, 768: 1.25, 1024: 1.25}
+# What a point costs more with these lengths, from a 63x63 filter of a 4096x4096 image on an H200.
+_PENALTIES = {320: 1.1, 384: 1.1, 512: 1.05, 640: 1.2, 768: 1.3, 1024: 1.2}
 
 
 class Side(NamedTuple):
@@ -91,7 +91,7 @@ class Tiling(NamedTuple):
     @property
     def work(self) -> float:
         """In points of a channel. The filter's spectrum counts as half a pair."""
-        penalty = math.prod(_PENALTIES.get(length, 1) for length in self.lengths)
+        penalty = math.prod(_PENALTIES.get(cut.planes, 1) for cut in self.cuts)
         return (self.pairs + 0.5) * self.points * penalty
 
     def scratch(self, rows: Side, cols: Side) -> Scratch:

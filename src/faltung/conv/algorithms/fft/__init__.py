@@ -49,9 +49,10 @@ def fuses(problem: Problem, machine: Machine) -> Collection[str]:
 def cost(problem: Problem, machine: Machine) -> Cost:
     samples, channels, *_ = problem.geometry.input_shape
     is_wgrad = problem.pass_ == Pass.WGRAD
+    traits = ("wgrad",) * is_wgrad  # The type is none of them, since all sums are float64.
     if not isinstance(machine, Gpu):
         filters, elements = channels * (samples if is_wgrad else 1), _cpu_tiling(problem).elements
-        return Cost.of("fft", problem, machine, {"filters": filters, "points": filters * elements})
+        return Cost("fft on a CPU", traits, {"filters": filters, "points": filters * elements})
     correlation = _correlation(problem)
     assert correlation.tiling
     amounts = {"launches": 1, "points": channels * correlation.tiling.work}
@@ -60,7 +61,7 @@ def cost(problem: Problem, machine: Machine) -> Cost:
         given.layout for given, used in layouts if given.layout.strides != used.layout.strides
     ]
     copies = tuple(_TRANSPOSING_COST * each.bytes for each in copied if each.is_channels_last)
-    return Cost.of("fft", problem, machine, amounts)._replace(copies=copies)
+    return Cost("fft on a GPU", traits, amounts, copies=copies)
 
 
 def technique(problem: Problem, machine: Machine) -> str:
