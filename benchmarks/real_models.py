@@ -18,6 +18,7 @@ import sys
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
@@ -32,7 +33,7 @@ from faltung.profiling import survey
 from faltung.profiling.rehearsal import Rehearsal, tensors_in
 from faltung.runtime import stopwatch
 
-SECONDS = {"cpu": 8.0, "cuda": 0.6}  # for the routes of one model together
+SECONDS = {"cpu": 12.0, "cuda": 1.2}  # for the routes of one model together
 CONVOLUTION = re.compile(r"conv(_transpose)?\dd|convolution")
 
 
@@ -143,14 +144,14 @@ def difference(result, expected):
     return max(float((a.double() - b.double()).norm() / b.double().norm()) for a, b in pairs)
 
 
-def counting_backend(counts):
-    """That of `faltung.compile`. Each run of a graph adds the convolutions that it was given."""
+def counting_backend(real, counts):
+    """Each run of a graph adds the convolutions that it was given."""
 
     def backend(module, inputs):
         graphs = [each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule)]
         targets = (node.target for graph in graphs for node in graph.nodes)
         count = sum(bool(CONVOLUTION.fullmatch(getattr(each, "__name__", ""))) for each in targets)
-        run = compiled.backend(module, inputs)
+        run = real(module, inputs)
 
         def counted(*given):
             counts["compile"] += count
@@ -173,10 +174,13 @@ def measure(entry, device, parent):
         with faltung.enable() if route == "enable" else faltung.disable():
             return work(functools.partial(functions[route], *inputs))
 
+    def timed(call):
+        call()  # Routes that share a model would otherwise warm the host's caches for each other.
+        return stopwatch.wall_time(call, device)
+
     def compare(seconds):
         results = {route: in_route(route, lambda call: call()) for route in functions}
         errors = {route: difference(each, results["torch"]) for route, each in results.items()}
-        timed = functools.partial(stopwatch.wall_time, device=device)
         with worker.alone(parent):
             watches = [functools.partial(in_route, route, timed) for route in functions]
             times = stopwatch.medians(watches, seconds)
@@ -190,10 +194,14 @@ def measure(entry, device, parent):
     counts = collections.Counter(enable=by_enable, convert=reached(converted, inputs)[0])
     parent.send({"input": "x".join(map(str, inputs[0].shape)), "ours": ours})
     parent.send({"convolutions": in_route("torch", count_in_torch), "reached": dict(counts)})
-    functions["freeze"] = method_of(faltung.freeze(plain, *inputs))
+    try:
+        functions["freeze"] = method_of(faltung.freeze(plain, *inputs))
+    except faltung.ArgumentError as error:
+        parent.send({"refusal": str(error)})
     compare(0)
 
-    functions["compile"] = torch.compile(plain, backend=counting_backend(counts))
+    with mock.patch.object(compiled, "backend", counting_backend(compiled.backend, counts)):
+        functions["compile"] = faltung.compile(plain)
     in_route("compile", lambda call: call())
     parent.send({"reached": dict(counts)})
     compare(SECONDS[device.type])

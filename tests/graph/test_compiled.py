@@ -418,7 +418,6 @@ class Tagged(torch.Tensor):
 @pytest.mark.usefixtures("fresh")
 @pytest.mark.parametrize("kind", ["traced", "MetaTensor"])
 def test_an_input_of_a_subclass(device, kind):
-    """Dynamo cannot trace MONAI's, so each layer becomes a graph."""
     model = chain(conv(), nn.GroupNorm(2, 4), conv()).to(device)
     x = maps().to(device, memory_format=torch.channels_last)
     wrap = Tagged if kind == "traced" else pytest.importorskip("monai.data").MetaTensor
@@ -426,6 +425,23 @@ def test_an_input_of_a_subclass(device, kind):
     assert_like_float64(model, lambda x: run(x.as_subclass(wrap)), x)
     with torch.no_grad():
         assert type(run(x.as_subclass(wrap))) is wrap
+
+
+@pytest.mark.usefixtures("fresh")
+def test_monais_network_is_one_graph_unless_the_metadata_may_be_read(monkeypatch):
+    monai, graphs, seen = pytest.importorskip("monai"), [], []
+    monkeypatch.setattr(compiled, "backend", lambda graph, _: graphs.append(graph) or graph)
+    model = monai.networks.nets.UNet(2, 1, 2, (4, 8), (2,))
+    x = monai.data.MetaTensor(torch.randn(2, 1, 8, 8), affine=3 * torch.eye(4))
+    run, expected = faltung.compile(model), model(x)
+    result = run(x=x)
+    assert (len(graphs), type(result), result.requires_grad) == (1, type(x), True)
+    assert torch.equal(result, expected)
+    assert torch.equal(result.affine, x.affine)
+    model.register_forward_pre_hook(torch.compiler.disable(lambda _, given: seen.extend(given)))
+    with torch.compiler.set_stance("force_eager"):
+        run(x)
+    assert type(seen[0]) is type(x)
 
 
 def test_the_entry_point_names_the_backend():

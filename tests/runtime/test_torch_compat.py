@@ -396,6 +396,7 @@ SOURCE = Path(compat.__file__).parents[1]
 NOT_TORCHS = {"_asdict", "_field_defaults", "_fields", "_make", "_replace", "_getframe", "_meta"}
 INHERITED = {*dir(nn.ConvTranspose2d(1, 1, 1)), *dir(nn.Conv2d), "_version"}
 HOT_PATH = {("nn/conv.py", "_parameters"), ("nn/conv.py", "_conv_forward")}
+HOT_PATH |= {("nn/norm.py", name) for name in ("_parameters", "_buffers", "_check_input_dim")}
 
 
 def is_private(name):

@@ -6,6 +6,7 @@ Torch's own `forward` runs, with all of its bookkeeping. Where our kernels pay, 
 
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.fx import Proxy
@@ -14,6 +15,7 @@ from faltung.nn.rerouting import NormRerouting
 from faltung.nn.stand_in import StandIn, export_as_torchs, record_module, trace_again
 from faltung.norm import Kind, pays
 from faltung.runtime.modes import is_python_subclass
+from faltung.runtime.torch_compat import missing
 
 KINDS: dict[Any, str] = {
     (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d): Kind.BATCH,
@@ -52,7 +54,23 @@ class _Norm(StandIn):
         return super().forward(input) if input.tracer.root is self else record_module(self, input)
 
 
-class BatchNorm1d(_Norm, nn.BatchNorm1d):
+class _BatchNorm(_Norm):
+    _kind = Kind.BATCH
+
+    def forward(self: Any, input: Tensor) -> Tensor:
+        """In inference it finds its tensors faster than torch does, which pays for our choosing."""
+        is_plain = type(input) is Tensor and not (self.training or missing or is_compiling())
+        if is_plain and not pays(Kind.BATCH, input, False, False):
+            buffers, parameters = self._buffers, self._parameters
+            mean, variance = buffers.get("running_mean"), buffers.get("running_var")
+            weight, bias = parameters.get("weight"), parameters.get("bias")
+            if not (mean is None or variance is None or weight is None or bias is None):
+                self._check_input_dim(input)
+                return F.batch_norm(input, mean, variance, weight, bias, False, 0.0, self.eps)
+        return super().forward(input)
+
+
+class BatchNorm1d(_BatchNorm, nn.BatchNorm1d):
     """`torch.nn.BatchNorm1d` on `faltung.batch_norm`.
 
     It takes torch's arguments, and input (N, C) or (N, C, L). See `BatchNorm2d`.
@@ -61,10 +79,8 @@ class BatchNorm1d(_Norm, nn.BatchNorm1d):
     torch.Size([2, 4, 5])
     """
 
-    _kind = Kind.BATCH
 
-
-class BatchNorm2d(_Norm, nn.BatchNorm2d):
+class BatchNorm2d(_BatchNorm, nn.BatchNorm2d):
     """`torch.nn.BatchNorm2d` on `faltung.batch_norm`.
 
     It is a subclass of torch's, with the same arguments, errors and `state_dict`. It maps
@@ -75,10 +91,8 @@ class BatchNorm2d(_Norm, nn.BatchNorm2d):
     torch.Size([2, 4, 5, 6])
     """
 
-    _kind = Kind.BATCH
 
-
-class BatchNorm3d(_Norm, nn.BatchNorm3d):
+class BatchNorm3d(_BatchNorm, nn.BatchNorm3d):
     """`torch.nn.BatchNorm3d` on `faltung.batch_norm`.
 
     It takes torch's arguments, and input (N, C, D, H, W). See `BatchNorm2d`.
@@ -86,8 +100,6 @@ class BatchNorm3d(_Norm, nn.BatchNorm3d):
     >>> BatchNorm3d(4)(torch.randn(2, 4, 3, 5, 6)).shape
     torch.Size([2, 4, 3, 5, 6])
     """
-
-    _kind = Kind.BATCH
 
 
 class InstanceNorm1d(_Norm, nn.InstanceNorm1d):

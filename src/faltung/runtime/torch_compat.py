@@ -4,8 +4,8 @@ If a version of torch lacks one, its path is added to `missing`. Every call then
 own operators, `freeze` refuses, and `faltung info` names the path. Until a call gets that far, the
 name's stand-in gives the answer that leads there.
 
-Only `nn/conv.py` spells two of them itself, `_parameters` and `_conv_forward`, since a call through
-this module would slow every layer down.
+Only `nn/conv.py` and `nn/norm.py` spell a few of a module's own, such as `_parameters`, since a
+call through this module would slow every layer down.
 """
 
 import contextlib

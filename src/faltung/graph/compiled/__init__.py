@@ -1,5 +1,6 @@
 """A backend of `torch.compile`, which rewrites Dynamo's graph and leaves the rest to Inductor."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import fx
 
 from faltung.errors import ArgumentError
+from faltung.graph import monai_tensors
 from faltung.graph.compiled import batched_casts, subclasses
 from faltung.graph.compiled.rewriting import rewrite
 from faltung.runtime import ahead, cache, disk_cache, torch_compat
@@ -84,4 +86,7 @@ def compile(model: Any = None, **options: Any) -> Any:
         torch_compat.InductorBackend(options.get("mode"), options.get("options"), None)
     except RuntimeError as error:
         raise ArgumentError(f"mode and options must be Inductor's: {error}") from None
-    return torch.compile(model, backend=backend, **options)
+    compiled = torch.compile(model, backend=backend, **options)
+    if isinstance(model, torch.nn.Module) and "monai" in sys.modules:
+        compiled.forward = monai_tensors.on_plain_data(compiled.forward, model)  # type: ignore[attr-defined]
+    return compiled
