@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 import scipy.ndimage
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from faltung import ndimage
+from faltung.ndimage import patches
 from faltung.ndimage.algorithms import direct, mirrored
 from faltung.runtime.cpu import compiler
 
@@ -35,6 +37,22 @@ def test_any_shape_order_and_border(data):
         m.gaussian_filter(image, cval=2, **options) for m in (ndimage, scipy.ndimage)
     )
     np.testing.assert_allclose(result, expected, atol=1e-14)
+
+
+@settings(max_examples=60)
+@given(st.data())
+def test_the_short_way_of_a_blur_gives_the_same_bits(data):
+    shape = data.draw(st.lists(st.sampled_from([1, 7, 12]), min_size=1, max_size=3))
+    image = (200 * random.random(shape)).astype(data.draw(st.sampled_from("fdBh")))
+    image = torch.from_numpy(image) if data.draw(st.booleans()) else image
+    axes = tuple(data.draw(st.permutations(range(len(shape))))[: data.draw(st.integers(1, 3))])
+    sigmas = [data.draw(st.floats(0.01, 9)) for _ in axes]
+    sigma, mode = data.draw(st.sampled_from([sigmas, sigmas[0]])), data.draw(st.sampled_from(MODES))
+    result = patches.gaussian(image, sigma, 3, mode, 2.5, axes, "nearest")
+    options = {"mode": mode, "cval": 2.5, "truncate": 3, "axes": axes, "rounding": "nearest"}
+    expected = ndimage.gaussian_filter(image, sigma, output=image.dtype, **options)
+    assert (type(result), result.dtype) == (type(image), image.dtype)
+    assert np.array_equal(result, expected)
 
 
 def test_new_sigmas_plan_and_compile_nothing(monkeypatch):

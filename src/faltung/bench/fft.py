@@ -67,7 +67,7 @@ def _measure_layer(layer: Layer, settings: Settings) -> list[Row]:
     def step(function: Any, input: Tensor, weight: Tensor) -> list[Tensor]:
         leaves = [each.detach().requires_grad_() for each in (input, weight)]
         output = function(*leaves)
-        return [output, *torch.autograd.grad(output, leaves, gradient.to(output.dtype))]
+        return [output.detach(), *torch.autograd.grad(output, leaves, gradient.to(output.dtype))]
 
     sides = ((_causal, input, weight), (_causal_by_torch, input, weight.flip(-1)))
     *expected, of_weight = step(_causal_by_torch, input.double(), weight.flip(-1).double())

@@ -92,6 +92,7 @@ _CPU_CASES = (
     Case("volume-3x3x3", (200, 200, 200), 3),
     Case("volume-gaussian-2", (200, 200, 200), sigma=2),
 )
+_PATCHES, _PATCHES_OF_A_ROUND = {"patches-64x64": (64, 64), "patches-32x32x32": (32, 32, 32)}, 200
 
 
 def usual_shape(settings: Settings) -> tuple[int, ...]:
@@ -102,7 +103,10 @@ def usual_shape(settings: Settings) -> tuple[int, ...]:
 def tasks(settings: Settings) -> list[Task]:
     share = _QUICK_SHARE if settings.quick else 1
     cases = _GPU_CASES if settings.device.type == "cuda" else _CPU_CASES
-    return [task(c._replace(shape=(c.shape[0] // share, *c.shape[1:])), settings) for c in cases]
+    found = [task(c._replace(shape=(c.shape[0] // share, *c.shape[1:])), settings) for c in cases]
+    for name, shape in _PATCHES.items() if settings.device.type == "cpu" else ():
+        found.append(Task(name, functools.partial(_measure_patches, name, shape, settings)))
+    return found
 
 
 def task(case: Case, settings: Settings) -> Task:
@@ -132,6 +136,25 @@ def _measure(case: Case, settings: Settings) -> list[Row]:
         Row(*labels, step, "filter", time if is_right else None, peer_time, floor, error, peer=peer)
         for step, time, (error, is_right) in zip(steps, times, checks, strict=True)
     ]
+
+
+def _measure_patches(name: str, shape: tuple[int, ...], settings: Settings) -> list[Row]:
+    """As in augmentation: no sigma comes twice."""
+    with needing_extra("bench"):
+        import scipy.ndimage
+    random, sides = np.random.default_rng(0), (ndimage, scipy.ndimage)
+    patches = random.random((_PATCHES_OF_A_ROUND, *shape), np.float32)
+
+    def blur_all(filters: Any) -> None:
+        for patch, sigma in zip(patches, random.uniform(0.5, 3, len(patches)), strict=True):
+            filters.gaussian_filter(patch, sigma)
+
+    case = Case(name, shape, sigma=2)
+    error, is_right = _compare(case, *(each.gaussian_filter(patches[0], 2) for each in sides))
+    time, peer_time = timing.wall_times([functools.partial(blur_all, s) for s in sides], settings)
+    size = f"{len(patches)} of {'x'.join(map(str, shape))}, sigma 0.5 to 3"
+    labels = (name, size, "float32", "reflect", "host weights", "filter")
+    return [Row(*labels, time if is_right else None, peer_time, None, error, peer="SciPy")]
 
 
 def _call(filters: Any, case: Case, image: Any, weights: Any) -> Call:

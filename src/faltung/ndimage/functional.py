@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from faltung.ndimage import arguments, terms
+from faltung.ndimage import arguments, patches, terms
 from faltung.ndimage.call import Call
 from faltung.ndimage.dispatch import apply
 from faltung.ndimage.problem import MOST_TAPS
@@ -140,6 +140,10 @@ def gaussian_filter(
     >>> gaussian_filter(photograph, 2, axes=(0, 1)).unique()
     tensor([255], dtype=torch.uint8)
     """
+    if type(order) is int and order == 0 and output is None and radius is None:
+        result = patches.gaussian(input, sigma, truncate, mode, cval, axes, rounding)
+        if result is not None:
+            return result
     options = (sigma, order, mode, truncate, radius, axes)
     return apply(Call(terms.gaussian, options, cval, rounding).filter, input, output)
 

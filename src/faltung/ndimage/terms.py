@@ -72,15 +72,20 @@ def _gaussian(
     if sigma <= _LEAST_SIGMA:
         return None
     places = [offset / sigma for offset in range(-radius, radius + 1)]
-    bell = [math.exp(-0.5 * place * place) for place in places]
-    total = math.fsum(bell)
     # Each derivative is the bell times a Hermite polynomial, which has a two-term recurrence.
-    earlier, weights = bell, [value / total for value in bell]
+    earlier = weights = bell(sigma, radius)
     for degree in range(order):
         rows = zip(places, weights, earlier, strict=True)
         later = [(place * last - degree * before / sigma) / sigma for place, last, before in rows]
         earlier, weights = weights, later
     return Factor.of(span, weights)
+
+
+def bell(sigma: float, radius: int) -> list[float]:
+    half = [math.exp(-0.5 * (offset / sigma) * (offset / sigma)) for offset in range(radius + 1)]
+    total = math.fsum(half + half[1:])
+    half = [value / total for value in half]
+    return half[:0:-1] + half
 
 
 def gaussian_derivatives(

@@ -19,6 +19,7 @@ from faltung.runtime import borders, modes
 from faltung.runtime.axis import Axis
 from faltung.runtime.borders import Border
 from faltung.runtime.layout import Shape
+from faltung.runtime.sizes import ceil_div
 
 Place = tuple[slice, ...]
 # Elements of a tile, unless the filter needs more. A CPU's stay near its L2; a GPU's fill the card.
@@ -47,8 +48,7 @@ class Tiling(NamedTuple):
             length, taps = axes[index].length, axes[index].taps
             share = round(room ** (1 / (len(axes) - done)))
             wanted = max(share, filters * taps)
-            even = -(-length // -(-length // (wanted - taps + 1)))
-            size[index] = fast_length(even + taps - 1)
+            size[index] = _transform_length(length, taps, wanted)
             steps[index], room = size[index] - taps + 1, max(room // size[index], 1)
         for length in reversed(batch):
             steps.insert(0, min(length, room))
@@ -126,6 +126,14 @@ class Transform:
 
 
 _REAL, _COMPLEX = (torch.fft.rfftn, torch.fft.irfftn), (torch.fft.fftn, torch.fft.ifftn)
+
+
+def _transform_length(length: int, taps: int, wanted: int) -> int:
+    """Of even tiles about so long. One tile fewer is worth a third more length, if that is less."""
+    count = ceil_div(length, wanted - taps + 1)
+    sizes = {n: fast_length(ceil_div(length, n) + taps - 1) for n in (count, count - 1) if n}
+    fitting = (n for n, size in sizes.items() if n == count or 3 * size <= 4 * wanted)
+    return sizes[min(fitting, key=lambda n: n * sizes[n])]
 
 
 def fast_length(least: int) -> int:

@@ -29,9 +29,10 @@ from faltung.runtime.layout import Operand
 from faltung.runtime.plan import Buffer, Launch, Plan, in_layout
 
 MOST_ELEMENTS = 2**15  # Past this, direct sums in float32 repay their planning within a few calls.
-_MOST_TAPS = 257
+MOST_TAPS = 257
 _MOST_GAIN = 2.0**20  # of the weights' magnitudes. More could overflow where the result does not.
 _WIDEST_PANEL = 64
+_arenas = memory.Arenas()  # Fresh scratch would take longer to fault in than to fill.
 
 
 def supports(filter: Filter, source: Operand, target: Operand) -> bool:
@@ -49,7 +50,7 @@ def _is_mirrored(factor: Factor) -> bool:
     taps, half = len(weights), len(weights) // 2
     if len(factor.spans) != 1 or factor.divisor != 1 or factor.spans[0].anchor != half:
         return False
-    if taps % 2 == 0 or taps > _MOST_TAPS or 0 in weights[:half]:  # A zero must read nothing.
+    if taps % 2 == 0 or taps > MOST_TAPS or 0 in weights[:half]:  # A zero must read nothing.
         return False
     is_mirrored = weights == weights[::-1] or weights == tuple([-w for w in reversed(weights)])
     return is_mirrored and 0 < sum(map(abs, weights)) < _MOST_GAIN
@@ -63,18 +64,23 @@ def _is_dense(layout: Operand) -> bool:
 
 def build(filter: Filter, source: Operand, target: Operand) -> Callable[..., Any]:
     """A function of the source and the target."""
+    weights: list[Any] = [factor.weights for factor in filter.factors]
+    return functools.partial(for_any_weights(filter, source, target), table(weights))
+
+
+def for_any_weights(filter: Filter, source: Operand, target: Operand) -> Callable[..., Any]:
+    """A function of a `table` for its factors, the source and the target."""
     passes = tuple((span.axis, span.border) for f in filter.factors for span in f.spans)
     arithmetic = precision.choose(filter, source.dtype, target.dtype)
-    run = _build(passes, filter.cval.real, arithmetic, source, target)
-    return functools.partial(run, _table(filter.factors))
+    return _build(passes, filter.cval.real, arithmetic, source, target)
 
 
-def _table(factors: list[Factor]) -> torch.Tensor:
+def table(factors: list[tuple[float, ...]]) -> torch.Tensor:
     """The byte offset of each factor's entry, and then the entries, as `kernel.Entry` has them."""
-    entries = [_entry(factor.weights) for factor in factors]
+    entries = [*map(_entry, factors)]
     starts = itertools.accumulate(map(len, entries[:-1]), initial=8 * len(entries))
-    table = bytearray(struct.pack(f"{len(entries)}q", *starts) + b"".join(entries))
-    return torch.frombuffer(table, dtype=torch.uint8)
+    whole = bytearray(struct.pack(f"{len(entries)}q", *starts) + b"".join(entries))
+    return torch.frombuffer(whole, dtype=torch.uint8)
 
 
 @functools.lru_cache(maxsize=4)  # The axes mostly share their weights.
@@ -111,7 +117,7 @@ def _build(
         work = (table, number, scalars, border, *shape)
         steps.append(_launch(images[number], images[number + 1], work, arithmetic))
     arguments = {"table": table.layout, "source": source, "target": target}
-    return executor.build(steps, arguments, [], target.device)
+    return executor.build(steps, arguments, [], target.device, arenas=_arenas)
 
 
 def _launch(
@@ -122,7 +128,7 @@ def _launch(
     slack = kernel.VECTORS * compiler.processor().lanes  # which the last vectors overhang
     panel, sums = (
         Buffer.flat(name, rows * width + slack, torch.float64, source.layout.device)
-        for name, rows in (("panel", size + _MOST_TAPS - 1), ("sums", size))
+        for name, rows in (("panel", size + MOST_TAPS - 1), ("sums", size))
     )
     form = kernel.Form(source.layout.dtype, target.layout.dtype, arithmetic.rounding)
     program = compiler.Program(kernel.filter_lines, kernel.Params, form, torch.float64)
