@@ -10,8 +10,7 @@ from test_locality import check_windows
 
 import faltung
 from faltung.runtime.cuda import nvrtc
-from faltung.spectral import cuda
-from faltung.spectral.cuda import tiles
+from faltung.spectral.cuda import planner, tiles
 from faltung.verify import data
 
 LINE = Layer((700,), 300, padding=((299, 0),), groups=2, batch=3)
@@ -89,7 +88,7 @@ def sizes():
 @pytest.mark.parametrize("size", list(sizes()))
 def test_the_error_of_a_transform_is_within_its_bound(gpu_kernels, size, monkeypatch):
     """The filter takes a constant to zero. Unless the error is too large, rounding removes it."""
-    monkeypatch.setattr(cuda, "ERROR", cuda.ERROR / 4)
+    monkeypatch.setattr(planner, "ERROR", planner.ERROR / 4)
     lengths = size if len(size) > 1 else (size[0] // 64 if size[0] < 2**15 else size[0] // 512,)
     monkeypatch.setattr(tiles, "choose", lambda axes, *_: one_tile(axes, lengths, size))
     taps = [7] * len(size)

@@ -127,6 +127,17 @@ def test_integers_are_exact(correlate, routes):
     assert routes == []
 
 
+def test_a_mean_of_integers_is_divided_between_passes(correlate, routes, monkeypatch):
+    monkeypatch.setattr(spectral, "FEWEST_TAPS", 20)
+    monkeypatch.setattr(select.direct.cuda, "fuses", lambda *_: False)
+    image, size = random.integers(0, 256, (30, 30), np.uint8), (20, 3)
+    image[:, 15:] = 255
+    options = {"function": ndimage.uniform_filter, "rounding": "nearest"}
+    expected = scipy.ndimage.uniform_filter(image.astype(float), size)
+    np.testing.assert_allclose(correlate(image, size, **options), expected, atol=0.5001)
+    assert (correlate(image, size, function=ndimage.uniform_filter)[:, 25:] == 255).all()
+
+
 def test_a_captured_call_does_not_wait(correlate, routes, monkeypatch):
     monkeypatch.setattr(devices, "is_capturing", lambda _: True)
     image, weights = random.random((20, 30), np.float32), random.random((3, 3))

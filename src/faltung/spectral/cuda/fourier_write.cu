@@ -12,7 +12,7 @@ struct Pointers {
   unsigned long long* doubts;
 };
 
-// `error` and `range` are explained in __init__.py.
+// `error` and `range` are explained in planner.py.
 struct Values { double scale, error, range, divisor, nudge, lowest, highest; };
 
 inline double not_a_number() { return from_high_word(0x7ff80000); }

@@ -102,15 +102,22 @@ def _axes(problem: Problem) -> tuple[Axis, ...]:
 
 
 def _correlation(problem: Problem) -> cuda.Correlation:
-    layouts, is_wgrad = (
-        [_lines(each.layout) for each in problem.buffers],
-        problem.pass_ == Pass.WGRAD,
+    is_dgrad, is_wgrad = problem.pass_ == Pass.DGRAD, problem.pass_ == Pass.WGRAD
+    source, other, result = (_lines(each.layout) for each in problem.buffers)
+    return cuda.Correlation(
+        _axes(problem),
+        Buffer("source", source),
+        Buffer("weights", other if is_wgrad else _as_one_sample(other)),
+        Buffer("target", _as_one_sample(result) if is_wgrad else result),
+        is_flipped=is_dgrad,
+        sums_samples=is_wgrad,
     )
-    shape, strides, *kind = layouts[1 + is_wgrad]  # The filters: (channels, 1, ...).
-    layouts[1 + is_wgrad] = Operand((1, shape[0], *shape[2:]), (0, strides[0], *strides[2:]), *kind)  # type: ignore[arg-type]
-    source, weights, target = map(Buffer, ("source", "weights", "target"), layouts)
-    is_flipped = problem.pass_ == Pass.DGRAD
-    return cuda.Correlation(_axes(problem), source, weights, target, is_flipped, is_wgrad)
+
+
+def _as_one_sample(filters: Operand) -> Operand:
+    """From (channels, 1, ...) to (1, channels, ...)."""
+    (channels, _, *taps), (stride, _, *tap_strides) = filters.shape, filters.strides
+    return filters._replace(shape=(1, channels, *taps), strides=(0, stride, *tap_strides))
 
 
 def _cpu_tiling(problem: Problem) -> spectral.Tiling:

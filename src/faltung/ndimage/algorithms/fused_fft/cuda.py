@@ -83,15 +83,16 @@ class _Attempt:
     def __init__(
         self, factor: Factor, source: Operand, target: Operand, cval: float, arithmetic: Arithmetic
     ) -> None:
-        grid, correlation = (
-            arrange(factor.spans, source, target),
-            _correlation(factor, source, target),
-        )
+        grid = arrange(factor.spans, source, target)
+        correlation = _correlation(factor, source, target)
         assert grid
         assert correlation
         scalars = Stencil(grid, source, target, arithmetic, cval, factor.divisor, False).scalars
+        is_integer = precision.is_integer(target.dtype)
         is_nearest = arithmetic.rounding == Rounding.NEAREST
         levels = cuda.Levels(is_nearest, factor.divisor, *scalars[1:4])
+        # The kernels divide only sums that become integers, and an image between passes is float.
+        self._tap_divisor = 1 if is_integer else factor.divisor
         self._correlation = correlation._replace(cval=cval, levels=levels)
         self._device, self._doubts = target.device, cuda.doubts(target.device)
         places = list(map(memory.axis_order(*target[:2]).index, factor.axes))
@@ -106,12 +107,13 @@ class _Attempt:
         if (guarded := fft.nanoseconds(factor, source, target)) < otherwise:
             self._guarded = functools.partial(fft.attempt, factor, cval, arithmetic)
         each = _REPAIRED_PRODUCT * max(math.prod(factor.shape), spectral.FEWEST_TAPS)
-        can_repair = not precision.is_integer(target.dtype)  # An integer cannot be marked by NaN.
+        can_repair = not is_integer  # An integer cannot be marked by NaN.
         self._most_repairs = can_repair * min(guarded, otherwise) / each
 
     def __call__(self, weights: Tensor, source: Tensor, target: Tensor) -> bool:
         layout = self._correlation.weights.layout
-        taps = weights.permute(self._tap_order).contiguous().as_strided(*layout[:2])
+        taps = weights if self._tap_divisor == 1 else weights / self._tap_divisor
+        taps = taps.permute(self._tap_order).contiguous().as_strided(*layout[:2])
         doubts = self._transform(source, taps, target)
         if (count := int(doubts)) > self._most_repairs:
             return bool(self._guarded and self._guarded(weights, source, target))
