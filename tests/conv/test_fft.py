@@ -57,6 +57,22 @@ def test_an_output_depends_on_its_own_window(backend, short_transforms, kind):
         check_windows(layer, backend.device, "fft", kind, data.positive)
 
 
+def test_a_transposed_layer_may_crop_more_than_its_filter(backend, short_transforms):
+    input, weight = torch.randn(2, 1, 20, 1).expand(2, 3, 20, 20), torch.randn(3, 1, 3, 6)
+    given, options = (x.to(backend.device) for x in (input, weight)), {"padding": 7, "groups": 3}
+    result = faltung.conv_transpose2d(*given, algorithm="fft", **options).cpu()
+    torch.testing.assert_close(result, torch.conv_transpose2d(input, weight, **options))
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 3e38])
+def test_an_extreme_weight_reaches_only_its_own_channel(backend, short_transforms, value):
+    input, weight = torch.rand(2, 3, 9, 9) / 4, torch.rand(3, 1, 3, 3)
+    weight[1, 0, 1, :2] = value
+    given = (each.to(backend.device) for each in (input, weight))
+    result = faltung.conv2d(*given, groups=3, algorithm="fft").cpu()
+    torch.testing.assert_close(result, torch.conv2d(input, weight, groups=3), equal_nan=True)
+
+
 def test_scratch_is_bounded(gpu_kernels, short_transforms, monkeypatch):
     monkeypatch.setattr(tiles, "MOST_POINTS", 5 * 16**2)
     check_passes(dataclasses.replace(IMAGE, groups=3), gpu_kernels.device, "fft")

@@ -55,6 +55,12 @@ def test_the_short_way_of_a_blur_gives_the_same_bits(data):
     assert np.array_equal(result, expected)
 
 
+def test_a_lone_row_may_have_any_stride():
+    records = np.ones(1, [("row", "f4", 5), ("flag", "u1")])
+    for image in (records["row"], np.ones((1, 5), "f4")[::-1]):
+        assert np.array_equal(ndimage.gaussian_filter(image, 1), image)
+
+
 def test_new_sigmas_plan_and_compile_nothing(monkeypatch):
     patch = random.random((24, 24, 24), np.float32)
     ndimage.gaussian_filter(patch, 1)

@@ -54,9 +54,9 @@ def gaussian(input: Any, sigma: Any, truncate: Any, *options: Any) -> Any:
 def _as_small_tensor(input: Any) -> Tensor | None:
     if type(input) is np.ndarray and 0 < input.size <= mirrored.MOST_ELEMENTS:
         is_ordinary = input.flags.carray and input.dtype.isnative and input.dtype.char in "fdBHhi"
-        return (
-            torch.from_numpy(input) if is_ordinary and min(input.strides, default=0) > 0 else None
-        )
+        # NumPy's flags pass any stride along an axis of length 1.
+        is_ordinary = is_ordinary and all(s > 0 and s % input.itemsize == 0 for s in input.strides)
+        return torch.from_numpy(input) if is_ordinary and input.ndim else None
     if type(input) is not Tensor or not input.is_cpu or input.requires_grad or input.is_nested:
         return None
     is_small = modes.are_plain(input) and 0 < input.numel() <= mirrored.MOST_ELEMENTS
