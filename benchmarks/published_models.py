@@ -1,0 +1,50 @@
+"""The tables of published models, from runs of real_models.py."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from families import figures
+from tables import RESULTS, described, table
+
+from faltung.cli.terminal import duration
+
+DEVICES = ("GPU", "CPU")
+
+
+def _record(device: str) -> dict[str, Any]:
+    return json.loads((RESULTS / f"real-models-{device.lower()}.json").read_text())
+
+
+def section(device: str) -> Iterator[str]:
+    record = _record(device)
+    yield f"## Published models on a {device}\n"
+    yield (
+        f"`python benchmarks/real_models.py`: {described(record['machine'])}. "
+        "Inference in float32, at each package's default settings, with random weights. "
+        "Mamba is cut to four layers. MONAI's models get a `MetaTensor`. "
+        "The columns for the routes are speed-ups over eager torch. The difference is the greatest "
+        "of theirs, relative to torch's result. An empty cell is a route that refused the model.\n"
+    )
+    seeing, routes = ("enable", "convert", "compile"), ("enable", "convert", "freeze", "compile")
+    lines = []
+    for name, row in record["models"].items():
+        if not (times := row.get("times")):
+            lines.append([name, *[""] * (5 + len(seeing) + len(routes))])
+            continue
+        counts = (row["convolutions"], *(row["reached"].get(r, "") for r in seeing), row["ours"])
+        speedups = (f"{times['torch'] / times[r]:.2f}x" if r in times else "" for r in routes)
+        figures = [duration(times["torch"]), *speedups, f"{row['difference']:.0e}"]
+        lines.append([name, row["input"], *map(str, counts), *figures])
+    counts = ("Convolutions", *(f"Seen by `{route}`" for route in seeing), "On our kernels")
+    figures = ("Eager", *(f"`{route}`" for route in routes), "Difference")
+    yield table(("Model", "Input", *counts, *figures), lines)
+
+
+def summary() -> Iterator[list[str]]:
+    for device in DEVICES:
+        rows = _record(device)["models"].items()
+        for route in ("enable", "compile"):
+            ratios = {name.split()[1]: r["times"]["torch"] / r["times"][route] for name, r in rows}
+            link = f"[Published models, `{route}`](results/models.md#published-models-on-a-{device.lower()})"
+            yield [link, device, "eager", *figures(ratios, [])]
