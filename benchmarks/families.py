@@ -132,7 +132,7 @@ def _is_summed(row: Row, rows: list[Row]) -> bool:
 
 
 def figures(ratios: dict[str, float | None], floors: list[float]) -> list[str]:
-    """The cases, the range and the median of their speed-ups, the share of the floor, the losses."""
+    """The cases, their range and median of speed-ups, the share of the floor, and the losses."""
     ours = {case: ratio for case, ratio in ratios.items() if ratio}
     count = f"{len(ours)} of {len(ratios)}" if len(ours) < len(ratios) else str(len(ours))
     losses = sorted((ratio, case) for case, ratio in ours.items() if round(ratio, 2) < 1)

@@ -46,5 +46,5 @@ def summary() -> Iterator[list[str]]:
         rows = _record(device)["models"].items()
         for route in ("enable", "compile"):
             ratios = {name.split()[1]: r["times"]["torch"] / r["times"][route] for name, r in rows}
-            link = f"[Published models, `{route}`](results/models.md#published-models-on-a-{device.lower()})"
-            yield [link, device, "eager", *figures(ratios, [])]
+            page = f"results/models.md#published-models-on-a-{device.lower()}"
+            yield [f"[Published models, `{route}`]({page})", device, "eager", *figures(ratios, [])]

@@ -27,7 +27,7 @@ from faltung.profiling import LayerProfile, Profile, explain, profile
 if TYPE_CHECKING:
     from faltung import compat, rbm, shapes
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ArgumentError",

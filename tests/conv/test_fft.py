@@ -73,6 +73,21 @@ def test_an_extreme_weight_reaches_only_its_own_channel(backend, short_transform
     torch.testing.assert_close(result, torch.conv2d(input, weight, groups=3), equal_nan=True)
 
 
+@pytest.mark.parametrize("weight", [0.5, torch.inf])
+def test_zeros_beside_faint_values(gpu_kernels, short_transforms, weight):
+    def padded(tensor, axes):
+        tensor[..., 100:] = 0
+        tensor[..., 50] = tensor[0, 0, ..., 600] = 1e-20
+        return tensor
+
+    def with_weight(tensor, axes):
+        tensor[1, ..., 3] = weight
+
+    for size, taps in (((900,), (9,)), ((2, 700), (2, 9))):
+        layer = Layer(size, taps, padding=tuple(n - 1 for n in taps), groups=2, batch=1)
+        check_windows(layer, gpu_kernels.device, "fft", padded, with_weight)
+
+
 def test_scratch_is_bounded(gpu_kernels, short_transforms, monkeypatch):
     monkeypatch.setattr(tiles, "MOST_POINTS", 5 * 16**2)
     check_passes(dataclasses.replace(IMAGE, groups=3), gpu_kernels.device, "fft")

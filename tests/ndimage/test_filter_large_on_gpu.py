@@ -88,12 +88,19 @@ def test_weights_on_the_gpu(gpu_kernels, correlate, routes):
 
 def test_an_empty_background_and_flat_ground_need_nothing_more(correlate, routes):
     image, weights = np.zeros((40, 40), np.float32), random.random((5, 6))
-    image[5:12, 5:12], image[20:, 20:] = noise(7, 7) ** 2, 3000.1
+    image[5:12, 5:12], image[20:, 20:] = 0.01 + noise(7, 7) ** 2, 3000.1
     result = correlate(image, weights / weights.sum())
     assert not result[15:, :15].any()
     assert result.min() == 0
     assert (result[23:, 23:] == image[-1, -1]).all()
     assert routes == []
+
+
+@pytest.mark.parametrize("hot", [1e4, 1e5, 1e6, 1e7])
+def test_flat_ground_stays_flat_beside_a_hot_pixel(correlate, routes, hot):
+    image, weights = np.full((20, 20), 0.1, np.float32), random.random((5, 6))
+    image[0, 0] = hot
+    assert (correlate(image, weights / weights.sum())[3:] == image[1, 1]).all()
 
 
 def test_a_few_faint_windows_are_summed_directly(correlate, routes):

@@ -1,6 +1,7 @@
 """The depthwise family: layers of published networks, and the cost of the call itself."""
 
 import functools
+from typing import Any
 
 import torch.nn.functional as F
 from torch import bfloat16, float16, float32
@@ -9,6 +10,7 @@ import faltung
 from faltung.bench import layers, timing
 from faltung.bench.layer import Layer
 from faltung.bench.results import Row, Settings, Task
+from faltung.runtime import stopwatch
 
 _GPU_LAYERS = (
     Layer("mobilenet-dw3", (128, 144, 56, 56), 3, dtype=bfloat16),
@@ -56,7 +58,8 @@ HOST_TIME = "host-time"
 
 def tasks(settings: Settings) -> list[Task]:
     if settings.device.type != "cuda":
-        return layers.tasks(layers.measure, _CPU_LAYERS, settings)
+        host = Task(HOST_TIME, functools.partial(_measure_passing_on, settings))
+        return [*layers.tasks(layers.measure, _CPU_LAYERS, settings), host]
     host = Task(HOST_TIME, functools.partial(_measure_host, settings))
     return [*layers.tasks(layers.measure, _GPU_LAYERS, settings), host]
 
@@ -74,3 +77,18 @@ def _measure_host(settings: Settings) -> list[Row]:
         labels = (HOST_TIME, str(layer), "bfloat16", "channels first", step, algorithm)
         rows.append(Row(*labels, time, peer_time))
     return rows
+
+
+def _measure_passing_on(settings: Settings) -> list[Row]:
+    """A layer so small that `enable` leaves it to torch."""
+    layer = Layer(HOST_TIME, (1, 4, 3, 3), 1, outputs=4)
+    call = functools.partial(F.conv2d, *layer.tensors(settings.device)[:2])
+
+    def under(switch: Any) -> float:
+        with switch():
+            return timing.host_times([call], settings._replace(quick=True))[0]
+
+    sides = [functools.partial(under, switch) for switch in (faltung.enable, faltung.disable)]
+    labels = (HOST_TIME, str(layer), "float32", "channels first", "call under enable", "torch")
+    time, peer_time = stopwatch.medians(sides, 0 if settings.quick else 3)
+    return [Row(*labels, time, peer_time)]

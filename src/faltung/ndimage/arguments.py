@@ -1,7 +1,7 @@
 """Checking SciPy's arguments. Torch's compiler traces this."""
 
-import math
 import numbers
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -79,7 +79,7 @@ def integer(name: str, value: Any, least: int, most: int) -> int:
 
 def length(name: str, value: Any) -> float:
     value = _plain(value)
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+    if not isinstance(value, numbers.Real) or value < 0 or not value < sys.float_info.max:
         raise ArgumentError(f"{name} must be a finite number that is not negative, not {value!r}")
     return float(value)
 

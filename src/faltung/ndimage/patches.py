@@ -39,7 +39,11 @@ def gaussian(input: Any, sigma: Any, truncate: Any, *options: Any) -> Any:
         return None
     bells: dict[float, tuple[float, ...]] = {}
     for each in sigmas:
-        if not (type(each) in _NUMBERS and each > _LEAST_SIGMA and 0 <= truncate <= _MOST_TRUNCATE):
+        if not (
+            type(each) in _NUMBERS
+            and _LEAST_SIGMA < each < 1 / _LEAST_SIGMA
+            and 0 <= truncate <= _MOST_TRUNCATE
+        ):
             return None
         if not truncate * each < mirrored.MOST_TAPS // 2:
             return None

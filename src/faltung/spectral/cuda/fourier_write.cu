@@ -12,14 +12,15 @@ struct Pointers {
   unsigned long long* doubts;
 };
 
-// `error` and `range` are explained in planner.py.
-struct Values { double scale, error, range, divisor, nudge, lowest, highest; };
+// `error` and the ranges are explained in planner.py.
+struct Values { double scale, error, zero_range, range, divisor, nudge, lowest, highest; };
 
 inline double not_a_number() { return from_high_word(0x7ff80000); }
 
 struct Check {
   double rounder;  // Adding it rounds a sum to a grid that is at least twice as coarse as its error.
   double doubtful;  // up to which a sum may come from a window of small values alone
+  bool doubts_zero;
 
   Check(Range range, double magnitude, const Values& values) {
     const double largest = from_high_word(range.largest), least = from_high_word(-range.negated_least);
@@ -28,7 +29,10 @@ struct Check {
     const bool is_too_coarse = kIsInteger<Target> && grid > 1;
     rounder = is_too_coarse ? not_a_number() : 0x1.8p52 * grid;
     doubtful = least < values.range * largest ? values.range * bound : -1;
+    doubts_zero = least < values.zero_range * largest;
   }
+
+  bool trusts(double sum) const { return sum == 0 ? !doubts_zero : fabs(sum) > doubtful && is_finite(sum); }
 };
 
 extern "C" __global__ void __launch_bounds__(Planes::kThreads, kBlocks)
@@ -55,7 +59,7 @@ fourier_write(const Pointers pointers, const __grid_constant__ Pass pass, const 
     const int distance = plane * (kFold ? kFold : 1);
     if (distance >= extents[half]) return;
     sum = fma(sum, values.scale, check.rounder) - check.rounder;
-    if (!(fabs(sum) > check.doubtful && is_finite(sum))) {
+    if (!check.trusts(sum)) {
       sum = not_a_number();
       ++doubts;
     }

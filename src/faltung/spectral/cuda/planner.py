@@ -19,6 +19,7 @@ from faltung.spectral.cuda.tiles import Scratch
 # No sum is further off than this share of ‖w‖₁·max|x| over its pair, as a test shows. Rounding to
 # the grid may triple it. A window with a value within `RANGE` of the largest is then right to 6e-6.
 ERROR, RANGE = 2**-47, 2**-28
+FLAT_RANGE = 2**-21  # Within this of the largest, a float32 lies on the grid.
 _MOST_PAIRS_OF_A_BLOCK = 8  # which share one transform of the weights
 _BLOCKS_TO_FILL = 16  # a multiprocessor evenly
 _REPAIRING_THREADS, _REPAIRING_BLOCKS = 256, 4  # of a block, and of a multiprocessor
@@ -46,7 +47,8 @@ def repair(correlation: Correlation, doubts: Buffer, gpu: Gpu, skips_zeros: bool
         kSumsSamples=correlation.sums_samples,
         kSkipsZeros=skips_zeros,
     )
-    blocks = gpu.multiprocessors * _REPAIRING_BLOCKS
+    blocks, results = gpu.multiprocessors * _REPAIRING_BLOCKS, math.prod(target.layout.shape[2:])
+    runs = ceil_div(results, _REPAIRING_THREADS)
     return program.launch(
         blocks,
         _REPAIRING_THREADS,
@@ -55,8 +57,10 @@ def repair(correlation: Correlation, doubts: Buffer, gpu: Gpu, skips_zeros: bool
             **Arrays.of(correlation)._asdict(),
             "samples": correlation.samples,
             "channels": correlation.channels,
-            "results": math.prod(target.layout.shape),
-            "threads": blocks * _REPAIRING_THREADS,
+            "results_of_channel": results,
+            "runs_of_channel": runs,
+            "runs": runs * math.prod(target.layout.shape[:2]),
+            "blocks": blocks,
         },
         values=_doubles(correlation.cval),
     )
@@ -141,7 +145,8 @@ class _Planner:
             "Border": Border,
             "kRoundsToNearest": rounds_to_nearest,
         }
-        values = _doubles(1 / self._tiling.points, ERROR, RANGE, *levels)
+        ranges = RANGE, FLAT_RANGE if correlation.keeps_flat else RANGE
+        values = _doubles(1 / self._tiling.points, ERROR, *ranges, *levels)
         operands = (part, self._arrays.target, shape, pointers, values)
         steps.append(self._along_planes("write", kinds, *operands, apart))
 

@@ -35,6 +35,7 @@ class Correlation(NamedTuple):
     sums_samples: bool = False
     cval: float = 0.0
     levels: Levels = Levels()
+    keeps_flat: bool = False  # whether a flat region must stay flat to the last digit
 
     @property
     def samples(self) -> int:

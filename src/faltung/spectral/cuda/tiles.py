@@ -12,7 +12,7 @@ from faltung.runtime.sizes import ceil_div, even_patch, round_up
 
 # Of a transform. They are few, since each is compiled, and at most a third apart from 48 up.
 LENGTHS = (16, 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024)
-FOLDS = (512, 64)  # the columns of a folded signal, the faster first
+FOLDS = (512, 64, 1024)  # the columns of a folded signal, the faster first
 MOST_POINTS = 2**25  # of scratch for the source, at 16 bytes each
 _LONGEST_AXIS = 2**30  # Positions are 32-bit.
 _ALIGNED_COLS = 8  # a line of the cache

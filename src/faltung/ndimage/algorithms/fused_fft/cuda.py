@@ -93,7 +93,7 @@ class _Attempt:
         levels = cuda.Levels(is_nearest, factor.divisor, *scalars[1:4])
         # The kernels divide only sums that become integers, and an image between passes is float.
         self._tap_divisor = 1 if is_integer else factor.divisor
-        self._correlation = correlation._replace(cval=cval, levels=levels)
+        self._correlation = correlation._replace(cval=cval, levels=levels, keeps_flat=True)
         self._device, self._doubts = target.device, cuda.doubts(target.device)
         places = list(map(memory.axis_order(*target[:2]).index, factor.axes))
         self._tap_order: Shape = tuple(sorted(range(len(places)), key=places.__getitem__))
