@@ -74,8 +74,21 @@ nav:
       - reference/binary.md
       - reference/rbm.md
       - reference/compat.md
+  - Results:
+      - Summary: results.md
+      - results/models.md
+      - results/nets.md
+      - results/depthwise.md
+      - results/dense.md
+      - results/winograd.md
+      - results/fft.md
+      - results/local.md
+      - results/norms.md
+      - results/binary.md
+      - results/rbm.md
+      - results/filter.md
+      - results/choice.md
   - Project:
-      - results.md
       - benchmarks.md
       - architecture.md
       - credits.md

@@ -10,6 +10,17 @@ from tables import RESULTS, described, table
 from faltung.cli.terminal import duration
 
 DEVICES = ("GPU", "CPU")
+NOTES = {
+    "GPU": """\
+Convolutions are TF32, as by default. The host was a slow virtual machine, so the smaller models wait
+for Python, and what `enable` and `convert` add to each call shows. Encodec's row is from an earlier
+run on a faster host. Its difference comes from codes that flip in its quantizer.
+""",
+    "CPU": """\
+Under `compile`, Dynamo breaks Encodec's graph in each layer, and leaves most of them to eager torch.
+`convert` does not reach Mamba's calls of `F.conv1d`. Both hold on a GPU too.
+""",
+}
 
 
 def _record(device: str) -> dict[str, Any]:
@@ -39,6 +50,7 @@ def section(device: str) -> Iterator[str]:
     counts = ("Convolutions", *(f"Seen by `{route}`" for route in seeing), "On our kernels")
     figures = ("Eager", *(f"`{route}`" for route in routes), "Difference")
     yield table(("Model", "Input", *counts, *figures), lines)
+    yield NOTES[device]
 
 
 def summary() -> Iterator[list[str]]:

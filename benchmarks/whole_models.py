@@ -37,7 +37,7 @@ def section() -> Iterator[str]:
         return duration(row.time) if (row := fastest(ROWS, case, [route])) else ""
 
     mean = statistics.geometric_mean(map(speedup, USUAL))
-    yield "## Whole models on a GPU\n"
+    yield "## Beside torch.compile, on a GPU\n"
     yield (
         f"`faltung bench models`: {described(RECORD['machine'])}. Wall times of a step in "
         f"bfloat16. The speed-up is that of the faster of `faltung.compile` and `freeze` over "

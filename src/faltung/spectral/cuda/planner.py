@@ -19,6 +19,7 @@ from faltung.spectral.cuda.tiles import Scratch
 # No sum is further off than this share of ‖w‖₁·max|x| over its pair, as a test shows. Rounding to
 # the grid may triple it. A window with a value within `RANGE` of the largest is then right to 6e-6.
 ERROR, RANGE = 2**-47, 2**-28
+_RANGE_IN_16_BITS = 2**-34  # right to 4e-4
 FLAT_RANGE = 2**-21  # Within this of the largest, a float32 lies on the grid.
 _MOST_PAIRS_OF_A_BLOCK = 8  # which share one transform of the weights
 _BLOCKS_TO_FILL = 16  # a multiprocessor evenly
@@ -145,7 +146,9 @@ class _Planner:
             "Border": Border,
             "kRoundsToNearest": rounds_to_nearest,
         }
-        ranges = RANGE, FLAT_RANGE if correlation.keeps_flat else RANGE
+        is_short = correlation.target.layout.dtype in (torch.float16, torch.bfloat16)
+        usual = _RANGE_IN_16_BITS if is_short else RANGE
+        ranges = usual, FLAT_RANGE if correlation.keeps_flat else usual
         values = _doubles(1 / self._tiling.points, ERROR, *ranges, *levels)
         operands = (part, self._arrays.target, shape, pointers, values)
         steps.append(self._along_planes("write", kinds, *operands, apart))

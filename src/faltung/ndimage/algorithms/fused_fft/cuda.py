@@ -19,7 +19,7 @@ from faltung.runtime.plan import Buffer, Plan
 from faltung.spectral import cuda
 
 # Nanoseconds on an H200: of a call, of a point of the transforms, and of a product in a repair.
-_CALL, _POINT, _REPAIRED_PRODUCT = 1e5, 0.025, 5e-3
+_CALL, _POINT, _REPAIRED_PRODUCT = 1e5, 0.025, 0.04
 _Dimension = tuple[Axis, int, int]  # with its strides in the source and the target
 
 
