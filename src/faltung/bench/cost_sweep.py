@@ -66,6 +66,15 @@ _OTHERS = (
     Layer("unet3d-up", (2, 32, 64, 64, 64), 2, 2, outputs=64, padding=0),
     Layer("unet3d-320", (2, 320, 8, 8, 8), 3, outputs=320),
 )
+# Torch runs most of these without oneDNN on a CPU, and Winograd's filters outweigh some inputs.
+_LONE_VOLUMES = [
+    Layer(f"volume-{inputs}-{outputs}", (1, inputs, *size), 3, outputs=outputs)
+    for inputs, outputs, size in (
+        *((4, 16, (40, 40, 40)), (12, 12, (32, 32, 64)), (24, 48, (20, 20, 20))),
+        *((64, 64, (12, 12, 12)), (160, 160, (4, 14, 14)), (256, 320, (4, 4, 4))),
+        *((320, 320, (2, 8, 8)), (512, 256, (1, 12, 12))),
+    )
+]
 # Depthwise layers on both sides of where transforms begin to pay. A CPU gets an eighth of each.
 _LONG_FILTERS = (
     Layer("line-63", (32, 256, 1000), 63),
@@ -87,7 +96,7 @@ _LONG_FILTERS = (
 def tasks(family: str, settings: Settings) -> list[Task]:
     is_gpu = settings.device.type == "cuda"
     if family == "winograd":
-        chosen = _three_by_threes(16 if is_gpu else 1)
+        chosen = _three_by_threes(16) if is_gpu else [*_three_by_threes(1), *_LONE_VOLUMES]
     elif family == "fft":
         halves = [layer._replace(dtype=torch.bfloat16) for layer in _LONG_FILTERS]
         chosen = [*_LONG_FILTERS, *halves] if is_gpu else [*map(Layer.shrunk, _LONG_FILTERS)]
