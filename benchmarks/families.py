@@ -157,6 +157,6 @@ FAMILIES = (
     Family("local", "Locally connected layers", steps, (local.TRAINING,)),
     Family("norms", "Norms", steps, (local.TRAINING,)),
     Family("binary", "Binary layers and networks", binary, (Pass.FPROP,)),
-    Family("rbm", "A step of 3D ShapeNets", steps, ("all three",)),
+    Family("rbm", "A step of 3D ShapeNets", calls, ("all three",)),
     Family("filter", "Filters", filters, ("host weights",)),
 )

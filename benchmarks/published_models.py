@@ -12,12 +12,12 @@ from faltung.cli.terminal import duration
 DEVICES = ("GPU", "CPU")
 NOTES = {
     "GPU": """\
-Convolutions are TF32, as by default. The host was a slow virtual machine, so the smaller models wait
-for Python, and what `enable` and `convert` add to each call shows. Encodec's row is from an earlier
-run on a faster host. Its difference comes from codes that flip in its quantizer.
+Convolutions are TF32, as by default. The host was a slow virtual machine, so the smaller models
+wait for Python, and what `enable` and `convert` add to each call shows. Encodec's row is from
+another run, on a faster host. Its difference is probably a code that flips in its quantizer.
 """,
     "CPU": """\
-Under `compile`, Dynamo breaks Encodec's graph in each layer, and leaves most of them to eager torch.
+Under `compile`, Dynamo breaks Encodec's graph, and leaves most of its layers to eager torch.
 `convert` does not reach Mamba's calls of `F.conv1d`. Both hold on a GPU too.
 """,
 }
@@ -55,8 +55,11 @@ def section(device: str) -> Iterator[str]:
 
 def summary() -> Iterator[list[str]]:
     for device in DEVICES:
-        rows = _record(device)["models"].items()
-        for route in ("enable", "compile"):
-            ratios = {name.split()[1]: r["times"]["torch"] / r["times"][route] for name, r in rows}
-            page = f"results/models.md#published-models-on-a-{device.lower()}"
-            yield [f"[Published models, `{route}`]({page})", device, "eager", *figures(ratios, [])]
+        ratios = {
+            f"{name.split()[1]} by `{route}`": row["times"]["torch"] / time
+            for name, row in _record(device)["models"].items()
+            for route, time in row["times"].items()
+            if route != "torch"
+        }
+        page = f"results/models.md#published-models-on-a-{device.lower()}"
+        yield [f"[Published models, by four routes]({page})", device, "eager", *figures(ratios, [])]

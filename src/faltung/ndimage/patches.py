@@ -35,24 +35,20 @@ def gaussian(input: Any, sigma: Any, truncate: Any, *options: Any) -> Any:
         _plans.keep(key, _plan(image, *options))
     run, count = _plans.get(key) or (None, 0)
     sigmas = sigma if type(sigma) in (tuple, list) else [sigma] * count
-    if not (run and len(sigmas) == count and type(truncate) in _NUMBERS):
+    if not (run and len(sigmas) == count and all(_is_usual(each, truncate) for each in sigmas)):
         return None
-    bells: dict[float, tuple[float, ...]] = {}
-    for each in sigmas:
-        if not (
-            type(each) in _NUMBERS
-            and _LEAST_SIGMA < each < 1 / _LEAST_SIGMA
-            and 0 <= truncate <= _MOST_TRUNCATE
-        ):
-            return None
-        if not truncate * each < mirrored.MOST_TAPS // 2:
-            return None
-        if each not in bells:
-            bells[each] = tuple(terms.bell(float(each), int(truncate * each + 0.5)))
+    bells = {each: terms.bell(float(each), int(truncate * each + 0.5)) for each in set(sigmas)}
     result = memory.empty_like(image, image.dtype) if input is image else np.empty_like(input)
     target = result if input is image else torch.from_numpy(result)
-    run(mirrored.table([bells[each] for each in sigmas]), image, target)
+    run(mirrored.table([tuple(bells[each]) for each in sigmas]), image, target)
     return result
+
+
+def _is_usual(sigma: Any, truncate: Any) -> bool:
+    if type(sigma) not in _NUMBERS or type(truncate) not in _NUMBERS:
+        return False
+    is_moderate = _LEAST_SIGMA < sigma < 1 / _LEAST_SIGMA and 0 <= truncate <= _MOST_TRUNCATE
+    return is_moderate and truncate * sigma < mirrored.MOST_TAPS // 2
 
 
 def _as_small_tensor(input: Any) -> Tensor | None:
