@@ -37,14 +37,12 @@ float32 is without TF32 on both sides; TF32 is what PyTorch runs for float32 by 
 
 def summary() -> str:
     head = ("Work", "On", "Peer", "Cases", "Speed-up", "Median", "Of the floor", "Losses")
-    ratios = {case: whole_models.speedup(case) for case in whole_models.USUAL}
-    models = ["[Whole models](results/models.md)", "GPU", whole_models.PEER, *figures(ratios, [])]
     _, rows = load(RUNTIMES[0])
     ratios = {row.case.removesuffix("-runtimes"): row.speedup for row in _best_peers(rows)}
     link = "[Frozen networks](results/nets.md#beside-onnx-runtime-and-openvino)"
     runtimes = [link, "CPU", "ONNX Runtime, OpenVINO", *figures(ratios, [])]
     families = itertools.chain.from_iterable(family.summary() for family in FAMILIES)
-    return table(head, [models, *published_models.summary(), runtimes, *families])
+    return table(head, [*whole_models.summary(), *published_models.summary(), runtimes, *families])
 
 
 def _best_peers(rows: list[Row]) -> Iterator[Row]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+from families import figures
 from tables import RESULTS, described, table
 
 from faltung.bench.models.rows import ModelRow, fastest
@@ -30,6 +31,14 @@ decoder into many graphs, and much of ours ran in eager mode.
 
 def speedup(case: str) -> float:
     return fastest(ROWS, case, [PEER]).time / fastest(ROWS, case, OURS).time
+
+
+def summary() -> Iterator[list[str]]:
+    for route in OURS:
+        rows = {case: fastest(ROWS, case, [route]) for case in USUAL}
+        ratios = {c: fastest(ROWS, c, [PEER]).time / row.time for c, row in rows.items() if row}
+        link = f"[Whole models, by `{route.removeprefix('faltung.')}`](results/models.md)"
+        yield [link, "GPU", PEER, *figures(ratios, [])]
 
 
 def section() -> Iterator[str]:

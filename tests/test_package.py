@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 SOURCE = ROOT / "src" / "faltung"
 FILES = [path for path in SOURCE.rglob("*.*") if "__pycache__" not in path.parts]
@@ -55,14 +57,19 @@ def test_families_are_used_only_through_what_they_export():
             assert inner[0] in __import__(f"faltung.{other}", fromlist=["_"]).__all__, (path, inner)
 
 
-def test_a_wheel_is_whole_and_runs_the_readmes_example(tmp_path):
+@pytest.mark.parametrize("scheme", ["", pytest.param("git+file://", marks=pytest.mark.slow)])
+def test_a_wheel_is_whole_and_runs_the_readmes_example(tmp_path, scheme):
     clone, installed = tmp_path / "clone", tmp_path / "installed"
     shutil.copytree(SOURCE, clone / "src" / "faltung")
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, clone)
+    git = ["git", "-C", clone, "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for command in ("init -q", "add .", "commit -qm all") if scheme else ():
+        subprocess.run([*git, *command.split()], check=True)
     options = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--no-compile"]
     subprocess.run(
-        [sys.executable, "-m", "pip", "install", *options, "-t", installed, clone], check=True
+        [sys.executable, "-m", "pip", "install", *options, "-t", installed, f"{scheme}{clone}"],
+        check=True,
     )
     assert [p for p in FILES if not (installed / p.relative_to(SOURCE.parent)).exists()] == []
     assert (installed / "bin" / "faltung").exists()
