@@ -23,8 +23,8 @@ Speed-ups on an NVIDIA H200, and on two AVX2 cores of a shared AMD EPYC, whose t
 to run. Each link has the full tables. [Benchmarks](benchmarks.md) has the method.
 """
 FOOT = """\
-A speed-up below 1 is a loss. Where only some of the cases count, the others went to torch. The floor
-is the least time that memory and arithmetic allow, and the table has its median share of ours.
+A speed-up below 1 is a loss. Where only some of the cases count, the others went to torch. The
+floor is the least time that memory and arithmetic allow; the table has its median share of ours.
 Layers and norms count with their gradients, except Winograd's and binary layers. On a GPU, torch's
 convolutions are cuDNN's. See also [how well "auto" chooses](results/choice.md).
 """
