@@ -39,7 +39,7 @@ def test_version(run):
 def test_info(run):
     code, output = run("info")
     assert code == 0
-    assert all(text in output for text in (faltung.__version__, torch.__version__, "direct, torch"))
+    assert all(text in output for text in (faltung.__version__, torch.__version__, "fft, torch"))
 
 
 def test_bench_of_ones_own_shape(run, device, tmp_path, depthwise_at_any_size):

@@ -60,6 +60,7 @@ def test_a_default_run_on_a_cpu_reaches_the_kernels_of_dense_layers_and_norms():
         ("filter", faltung.ndimage.functional, "apply", lambda result: result.cdouble()),
     ],
 )
+@pytest.mark.usefixtures("direct_sums_at_any_size")
 def test_a_miss_is_printed_as_a_program(run, monkeypatch, kind, module, name, spoil):
     real, results = getattr(module, name), []
 

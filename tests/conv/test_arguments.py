@@ -45,7 +45,7 @@ def conv(**changes):
         ({"padding": 9, "padding_mode": "circular"}, "padding can be at most 8"),
         ({"padding_mode": "mirror"}, "padding_mode must be one of 'zeros', .*not 'mirror'"),
         ({"activation": torch.relu}, "activation must be one of None, 'relu'"),
-        ({"algorithm": "fft"}, "algorithm must be one of 'auto', .*not 'fft'"),
+        ({"algorithm": "strassen"}, "algorithm must be one of 'auto', .*not 'strassen'"),
     ],
 )
 def test_bad_arguments_are_named(changes, message):

@@ -169,7 +169,7 @@ def bench(
     elif any(own):
         raise ArgumentError("a layer of your own needs --shape, such as --shape 32x64x56x56")
     elif family == "dense" and settings.device.type != "cuda":
-        raise ArgumentError("dense needs a GPU: on a CPU, torch runs all of these layers")
+        raise ArgumentError("dense needs a GPU; on a CPU, nets and winograd time such layers")
     elif is_sweep:
         tasks = cost_sweep.tasks(str(family), settings)
     elif family == "dense":

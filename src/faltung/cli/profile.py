@@ -76,6 +76,8 @@ def _build(name: str) -> nn.Module:
     if ":" not in name:
         raise ArgumentError(f"MODEL must be {_FORMS}, not {name!r}")
     sys.path.insert(0, os.getcwd())  # as `python -m` does
+    if ".py:" in name:
+        raise ArgumentError(f"MODEL must name a module, as {name.replace('.py:', ':')!r} does")
     try:
         built = pkgutil.resolve_name(name)
     except (ValueError, AttributeError) as error:

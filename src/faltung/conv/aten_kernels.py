@@ -67,7 +67,7 @@ def convolution(input: Tensor, weight: Tensor, bias: Tensor | None, *options: An
         with_flags = (*options, *torch_compat.convolution_flags())
         if interception.is_on and not is_passed:
             arguments, key = (input, weight, bias, *options), _key(*options)
-            tensors = arguments[:2] if bias is None else arguments[:3]
+            tensors = (input, weight) if bias is None else (input, weight, bias)
             route = _routes.find(key, tensors) or _add_route(key, tensors, _forward, arguments)
             if route is not operator.call:
                 return route(input, weight, bias, None)

@@ -1,4 +1,4 @@
-"""Random filters: dense ones, and separable Gaussians."""
+"""Random filters: dense ones, separable Gaussians, and boxes."""
 
 import math
 
@@ -33,6 +33,9 @@ def draw(script: Script) -> Trial:
     if is_gaussian := script.pick(False, False, True):
         sigmas = [script.pick(0.3, 0.7, 1, 2, 4.5) for _ in range(dims)]
         result = call("ndimage.gaussian_filter", "image", sigma=sigmas, **options)
+    elif is_box := dims < 3 and script.pick(False, False, True):
+        sides = [script.pick(2, 20, 55, 130) for _ in range(dims)]
+        result = call("ndimage.uniform_filter", "image", size=sides, **options)
     else:
         taps = [script.random.randint(1, most_taps) for _ in range(dims)]
         anchors = [script.random.randrange(count) for count in taps]
@@ -46,6 +49,11 @@ def draw(script: Script) -> Trial:
     def factors(names: Names) -> list[tuple[Tensor, list[Span]]]:
         if is_gaussian:
             return [_bell(sigma, axis, border) for axis, sigma in enumerate(sigmas)]
+        if is_box:
+            return [
+                (torch.ones(n).double() / n, [Span(axis, n, n // 2, border)])
+                for axis, n in enumerate(sides)
+            ]
         spans = [Span(axis, taps[axis], anchors[axis], border) for axis in range(dims)]
         return [(names["weights"].double().cpu(), spans)]
 
