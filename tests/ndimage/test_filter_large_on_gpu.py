@@ -204,3 +204,10 @@ def test_a_box_of_integers_is_exact(correlate, boxes):
     result = correlate(line, 51, function=ndimage.uniform_filter1d)
     assert np.array_equal(result, windows.sum(-1) // 51)
     assert boxes == ["box"]
+
+
+def test_a_box_beside_a_border_past_float32(correlate, boxes):
+    line, options = np.ones(600, np.float32), {"mode": "constant", "cval": 1e39}
+    result = correlate(line, 51, function=ndimage.uniform_filter1d, **options)
+    np.testing.assert_allclose(result[20:27], [*(1e39 / 51 * np.arange(5, 0, -1)), 1, 1], 1e-6)
+    assert boxes == ["box"]

@@ -89,4 +89,6 @@ def _launch(stencil: Stencil, factor: Factor, order: tuple[int, ...], *ends: Buf
         shift = pivots.shift(weights)
         weights = shift * weights.reshape(factor.shape).transpose(order).ravel()
         stencil = stencil._replace(divisor=shift * stencil.divisor)
+        if not np.isfinite(stencil.reals(weights)).all():  # Pivots would make NaN of it.
+            stencil = stencil._replace(arithmetic=stencil.arithmetic._replace(has_pivots=False))
     return backend(stencil.source.device).launch(stencil, weights, *ends)

@@ -50,7 +50,8 @@ def launch(stencil: Stencil, gain: float, weight: float, source: Buffer, target:
     steps = [tuple(each) for _, *each in outer] + [(0, 0)] * (3 - len(outer))
     tiles = ceil_div(axis.length, step), ceil_div(across, width)
     are_narrow = all(precision.is_narrow(each.layout.dtype) for each in (source, target))
-    staged = stencil.arithmetic.real if are_narrow else torch.float64
+    holds_cval = abs(stencil.cval) <= torch.finfo(torch.float32).max
+    staged = stencil.arithmetic.real if are_narrow and holds_cval else torch.float64
     program = nvrtc.Program.of(
         Path(__file__).with_name("box.cu"),
         Source=source.layout.dtype,
