@@ -56,11 +56,8 @@ def cost(problem: Problem, machine: Machine) -> Cost:
     correlation = _correlation(problem)
     assert correlation.tiling
     amounts = {"launches": 1, "points": channels * correlation.tiling.work}
-    layouts = zip(problem.buffers, correlation[1:4], strict=True)
-    copied = [
-        given.layout for given, used in layouts if given.layout.strides != used.layout.strides
-    ]
-    copies = tuple(_TRANSPOSING_COST * each.bytes for each in copied if each.is_channels_last)
+    layouts = (each.layout for each in problem.buffers)
+    copies = tuple(_TRANSPOSING_COST * each.bytes for each in layouts if _lines(each) != each)
     return Cost("fft on a GPU", traits, amounts, copies=copies)
 
 
