@@ -25,6 +25,9 @@ def test_a_frozen_method_comes_with_the_rest_of_its_module():
     assert (frozen.config, frozen.dtype, frozen.gain) == (model.config, torch.float32, 1)
     assert inspect.signature(frozen.decode) == inspect.signature(model.decode)
     assert "encode" in dir(frozen)
+    assert all(map(torch.equal, frozen.parameters(), model.parameters())), "its own copies"
+    assert next(frozen.parameters()) is not next(model.parameters())
+    assert not list(nn.Sequential(frozen).parameters())
     assert not hasattr(frozen, "absent")
     assert frozen.to("cpu", torch.float32).to(memory_format=torch.channels_last) is frozen
     with torch.no_grad():
@@ -64,6 +67,7 @@ CHANGES = {
     "an attribute": lambda m: setattr(m, "gain", 3),
     "an item": lambda m: m.config.update(shift=5),
     "a weight": lambda m: nn.init.constant_(m.decoder[0].bias, 1),
+    "a parameter": lambda m: nn.init.constant_(dict(m.named_parameters())["decoder.0.bias"], 1),
     "a weight's memory": lambda m: setattr(m.decoder[0].bias, "data", torch.ones(4)),
     "apply": lambda m: m.apply(lambda x: hasattr(x, "bias") and nn.init.constant_(x.bias, 1)),
     "a layer": lambda m: m.decoder.append(nn.Tanh()),
@@ -151,47 +155,6 @@ def test_a_deep_copy_is_saved_with_the_calls_so_far(tmp_path):
         loaded.encode(z)
 
 
-class Preprocessing(nn.Sequential):
-    def __call__(self, x):
-        return super().__call__(x / 2) + 1
-
-    def predict(self, x):
-        return self(x)
-
-
-def test_a_call_of_the_classes_own_runs_once():
-    inner, x = Preprocessing(conv()).eval(), torch.randn(SHAPE)
-    frozen, outer = faltung.freeze(inner, x), Network(branching, body=inner).eval()
-    with torch.no_grad():
-        torch.testing.assert_close([frozen(x), frozen.predict(x)], [inner(x)] * 2)
-    partly = faltung.freeze(outer, x)
-    assert_same(partly, outer, x)
-    assert "  body.0.conv2d  conv" in repr(partly)
-    with pytest.raises(faltung.ArgumentError, match="itself and not its forward"):
-        faltung.freeze(inner.forward, x)
-
-
-def test_what_lies_around_the_graphs_is_not_dropped(tmp_path):
-    frozen = faltung.freeze(conv(), x := torch.randn(SHAPE))
-
-    def assert_refused():
-        for use in (lambda: frozen.save(tmp_path / "model"), lambda: faltung.freeze(frozen, x)):
-            with pytest.raises(faltung.ArgumentError, match="hooks of its own or a replaced"):
-                use()
-
-    with frozen.register_forward_hook(lambda _, __, y: -y):
-        assert_refused()
-    frozen.forward = torch.neg
-    assert_refused()
-
-
-def test_a_new_hook_that_would_record_nothing_is_named():
-    frozen, features = faltung.freeze(nn.Sequential(conv()), x := torch.randn(SHAPE)), []
-    frozen.get_submodule("0").register_forward_hook(lambda _, __, y: features.append(y))
-    with pytest.warns(RuntimeWarning, match="new hooks on 0 will not record"):
-        frozen(x)
-
-
 def test_eval_undoes_the_training_of_a_submodule():
     model, x = nn.Sequential(conv(), nn.Dropout()).eval(), torch.randn(SHAPE)
     frozen = faltung.freeze(model, x)
@@ -218,13 +181,6 @@ def test_a_failure_under_autocast_says_that_it_is_ignored():
             pytest.raises(faltung.ArgumentError, match="ignores its caller"),
         ):
             use(x.bfloat16())
-
-
-def test_a_traced_model_keeps_its_hooks():
-    model, x = torch.fx.symbolic_trace(nn.Sequential(conv())), torch.randn(SHAPE)
-    model.register_forward_pre_hook(lambda _, args, __: ((2 * args[0],), {}), with_kwargs=True)
-    model.register_forward_hook(lambda _, __, y: -y)
-    assert_same(faltung.freeze(model, x), model, x)
 
 
 def test_a_frozen_submodule_is_pickled_as_torchs():

@@ -194,6 +194,11 @@ def test_what_modules_have():
         assert not compat.has_forward_hooks(layer)
         with register(print):
             assert compat.has_forward_hooks(layer)
+            assert compat.forward_hooks(layer) == [print]
+    for kind in ("", "_pre"):
+        assert not compat.any_global_forward_hooks()
+        with getattr(nn.modules.module, f"register_module_forward{kind}_hook")(print):
+            assert compat.any_global_forward_hooks()
     assert compat.uncompiled(layer) is None
     assert compat.uncompiled(torch.compile(layer, backend="eager")) is layer
 

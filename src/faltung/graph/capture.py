@@ -40,7 +40,7 @@ def capture(model: nn.Module, inputs: Inputs, varying: Axes, free: Sequence[int]
             numbers.update(symbols.traced(inputs, free, scalars))
             args, kwargs = inputs.rebuild(tensors, numbers)
             originals = {id(numbers[index]): inputs.given_numbers[index] for index in free}
-            method = inputs.method_of(self.get_submodule("model"))
+            method = getattr(self.get_submodule("model"), inputs.method)
             try:
                 with symbols.passing_for(originals, model), mode.active():
                     result = outputs.flatten(method(*args, **kwargs))

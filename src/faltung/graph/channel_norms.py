@@ -9,13 +9,14 @@ from torch.fx import Node
 from faltung.channel_norm import ChannelNorm
 from faltung.graph import affine, nodes
 from faltung.graph.affine import Affine
+from faltung.graph.hooks import Unhooked
 from faltung.graph.patterns import editing, feature_maps, steps
 from faltung.runtime import cache
 from faltung.runtime.layout import Operand
 from faltung.runtime.routes import Routes
 
 
-class ChannelNormLayer(torch.nn.Module):
+class ChannelNormLayer(Unhooked):
     """Its result has the axis of the norm innermost."""
 
     def __init__(self, norm: ChannelNorm, axis: int, scale: Tensor, shift: Tensor) -> None:

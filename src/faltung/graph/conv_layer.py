@@ -16,6 +16,7 @@ from faltung.conv import PreparedConv, Problem, fused
 from faltung.fusion import stages
 from faltung.fusion.stages import Epilogue, Prologue
 from faltung.graph import norm_layers
+from faltung.graph.hooks import Unhooked
 from faltung.norm import Norm
 from faltung.runtime import machines
 
@@ -23,7 +24,7 @@ _CAUTION = 0.9  # Passes of their own must promise this share of the time of the
 Run = Callable[..., Any]
 
 
-class ConvLayer(PreparedConv):
+class ConvLayer(PreparedConv, Unhooked):
     def _inner(self, problem: Problem) -> Problem:
         if not (machines.has_gpu_kernels(problem.device) and norm.has_kernels(self.weight)):
             return problem

@@ -72,7 +72,7 @@ def _call_on(inputs: Inputs, model: nn.Module, mode: Any) -> Result:
     reporting = failing_as("the model itself fails on these inputs")
     try:
         with reporting, OwnRandomNumbers().active(), mode or CaptureMode().active():
-            output = inputs.method_of(model)(*args, **kwargs)
+            output = getattr(model, inputs.method)(*args, **kwargs)
     except Seeded:
         reason = "chooses the seed or the generator of its random numbers"
         raise refusals.refusal(model, reason) from None

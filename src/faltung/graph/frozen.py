@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.types import Device
+from torch.utils.hooks import RemovableHandle
 
 from faltung.errors import ArgumentError
-from faltung.graph import parts, saved, stand_ins
+from faltung.graph import hooks, saved, stand_ins
 from faltung.graph.copying import Shared
 from faltung.graph.graphs import Rewrite
 from faltung.graph.inputs import PLAIN_TYPES, Inputs
@@ -67,15 +68,8 @@ def freeze_with(
             raise ArgumentError("model is frozen already, and one that was loaded cannot capture")
         module._refuse_additions("frozen again")
         module = module._stand_in.model
-    elif (
-        method == "forward"
-        and model not in (module, module.__call__)
-        and parts.has_own_call(module)
-    ):
-        raise ArgumentError(
-            f"model must be the {type(module).__name__} itself and not its forward, since the "
-            "class has a __call__ of its own, which is frozen with it"
-        )
+    if method == "__call__" and hooks.call_is_forward(module):
+        method = "forward"
     options = Options(cuda_graph, rewrite)
     try:
         return Frozen(stand_ins.of(module, examples._replace(method=method), options))
@@ -84,8 +78,25 @@ def freeze_with(
         raise
 
 
+class _Delegated:
+    """Hides a method of `nn.Module`, so that `Frozen.__getattr__` gives the model's."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, frozen: "Frozen | None", owner: type) -> Any:
+        return getattr(nn.Module, self._name) if frozen is None else frozen.__getattr__(self._name)
+
+
 class Frozen(torch_compat.Castable, Shared):
     """What `freeze` returns. Use it as the model. Print it to see what runs for the examples."""
+
+    forward: Any = _Delegated()  # unless it is the frozen method
+    parameters: Any = _Delegated()  # A parent does not see them, so it cannot train them.
+    named_parameters: Any = _Delegated()
+    register_backward_hook: Any = _Delegated()
+    register_full_backward_hook: Any = _Delegated()
+    register_full_backward_pre_hook: Any = _Delegated()
 
     def __init__(self, stand_in: StandIn) -> None:
         super().__init__()
@@ -138,10 +149,23 @@ class Frozen(torch_compat.Castable, Shared):
         """
         return cls(saved.Loaded(path, device, cuda_graph))
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """The model's own, where another method is the frozen one."""
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        method, model = self._stand_in.method, self._stand_in.model
+        if method == "__call__" or (method == "forward" and hooks.call_is_forward(model)):
+            return vars(self)[method](*args, **kwargs)
         self._stand_in.expose()
-        return self._stand_in.model(*args, **kwargs)
+        with stand_ins.inference() if method == "forward" else contextlib.nullcontext():
+            return model(*args, **kwargs)
+
+    def register_forward_pre_hook(self, hook: Any, **options: Any) -> RemovableHandle:
+        """As `nn.Module`'s. The hook runs at each call of the model, which is its `module`."""
+        self._stand_in.expose()
+        return self._stand_in.model.register_forward_pre_hook(hooks.Added(hook), **options)
+
+    def register_forward_hook(self, hook: Any, **options: Any) -> RemovableHandle:
+        """As `nn.Module`'s. The hook runs at each call of the model, which is its `module`."""
+        self._stand_in.expose()
+        return self._stand_in.model.register_forward_hook(hooks.Added(hook), **options)
 
     def __getattr__(self, name: str) -> Any:
         stand_in, tables = vars(self).get("_stand_in"), torch_compat.MODULE_TABLES
@@ -152,7 +176,8 @@ class Frozen(torch_compat.Castable, Shared):
                 f"the model writes {name} when it runs, which a frozen model does not; "
                 "have the model return it"
             )
-        if isinstance(stand_in, saved.Loaded) and not hasattr(stand_in.model, name):
+        is_absent = name == "forward" or not hasattr(stand_in.model, name)
+        if isinstance(stand_in, saved.Loaded) and is_absent:
             raise AttributeError(
                 f"a loaded model has no {name}, but only the method {stand_in.method} and those "
                 "public attributes of the original that are plain data"
@@ -163,7 +188,10 @@ class Frozen(torch_compat.Castable, Shared):
 
     def __setattr__(self, name: str, value: Any) -> None:
         stand_in = vars(self).get("_stand_in")
-        if not stand_in or name in vars(self) or hasattr(Frozen, name):
+        if stand_in and name == stand_in.method:
+            vars(self)[name] = value
+            stand_in.replace(None if self._is_frozen_method(value) else value)
+        elif not stand_in or name in vars(self) or (hasattr(Frozen, name) and name != "forward"):
             super().__setattr__(name, value)
         else:
             stand_in.expose()
@@ -171,7 +199,9 @@ class Frozen(torch_compat.Castable, Shared):
 
     def __delattr__(self, name: str) -> None:
         tables = (vars(self), *(vars(self)[table] for table in torch_compat.MODULE_TABLES))
-        if any(name in table for table in tables) or isinstance(self._stand_in, saved.Loaded):
+        if name == self._stand_in.method:  # As with a module, this undoes a replacement.
+            setattr(self, name, _FrozenCall(self, self._stand_in))
+        elif any(name in table for table in tables) or isinstance(self._stand_in, saved.Loaded):
             super().__delattr__(name)
         else:
             self._stand_in.expose()
@@ -206,13 +236,16 @@ class Frozen(torch_compat.Castable, Shared):
         result = memo[id(self)] = type(self)(stand_ins.copied(self._stand_in))
         others = {name: value for name, value in vars(self).items() if name != "_stand_in"}
         vars(result).update(copy.deepcopy(others, memo))
+        setattr(result, self._stand_in.method, vars(result)[self._stand_in.method])
         return result
+
+    def _is_frozen_method(self, value: Any) -> bool:
+        return isinstance(value, _FrozenCall) and value.__self__ is self
 
     def _refuse_additions(self, what: str) -> None:
         """They lie around the graphs, so a file or another frozen model would lack them."""
         method = self._stand_in.method
-        has_hooks = method == "forward" and torch_compat.has_forward_hooks(self)
-        if has_hooks or not isinstance(vars(self).get(method), _FrozenCall):
+        if hooks.has_added(self._stand_in.model) or not self._is_frozen_method(vars(self)[method]):
             raise misuse(
                 f"{what} with hooks of its own or a replaced {method}",
                 "remove them, or give them to the original and freeze that",
@@ -264,10 +297,10 @@ class _FrozenCall:
 def module_and_method(model: Any) -> tuple[nn.Module, str]:
     """The module that `model` is or is bound to, and the name of the method there."""
     if isinstance(model, nn.Module):
-        return model, "forward"
+        return model, "__call__"
     if isinstance(module := getattr(model, "__self__", None), nn.Module):
         if model == module.__call__:
-            return module, "forward"
+            return module, "__call__"
         # A decorator may have given the function another name.
         functions = (model, getattr(model, "__func__", model))
         for name in (model.__name__, *dir(module)):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from faltung.errors import ArgumentError
 from faltung.graph import monai_tensors, state, strides
@@ -43,9 +43,6 @@ class Inputs(NamedTuple):
         tensors = [x for x in leaves if isinstance(x, Tensor)]
         others = [(i, type(x), x) for i, x in enumerate(leaves) if not isinstance(x, Tensor)]
         return cls(tensors, spec, tuple(others), method)._checked()
-
-    def method_of(self, model: nn.Module) -> Callable[..., Any]:
-        return model if self.method == "forward" else getattr(model, self.method)
 
     @property
     def given_numbers(self) -> list[Any]:

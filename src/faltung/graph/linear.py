@@ -8,9 +8,10 @@ from torch.fx import Node
 
 from faltung.conv import ConvOptions, PreparedConv
 from faltung.graph import fusion, nodes
+from faltung.graph.hooks import Unhooked
 
 
-class Linear(torch.nn.Module):
+class Linear(Unhooked):
     def __init__(self, convolution: PreparedConv) -> None:
         super().__init__()
         self.convolution, self.algorithms = convolution, convolution.algorithms

@@ -2,19 +2,19 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import Node
 
 from faltung import norm
 from faltung.fusion.activations import IDENTITY
 from faltung.graph import nodes
+from faltung.graph.hooks import Unhooked
 from faltung.graph.patterns import norm_calls
 from faltung.norm import Norm
 from faltung.runtime import cache
 
 
-class NormLayer(torch.nn.Module):
+class NormLayer(Unhooked):
     """It takes the arguments of its operator, which costs the host several times as much."""
 
     def __init__(self, operator: Any, steps: list[str]) -> None:

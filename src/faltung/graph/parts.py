@@ -6,13 +6,14 @@ cannot do all that the method does, it calls the method, and the parts inside th
 
 import copy
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import nn
 
 from faltung.errors import ArgumentError
-from faltung.graph import report, state
+from faltung.graph import hooks, report, state
 from faltung.graph.checked import Checked
 from faltung.graph.inputs import Inputs
 from faltung.graph.methods import FrozenMethod, Options
@@ -31,11 +32,14 @@ class Part(state.Opaque):
         self.__wrapped__ = getattr(module, name)  # where `inspect.signature` looks
         self.frozen: FrozenMethod | None = None
         self.table: report.Table | None = None  # of its first frozen call
-        self.options, self._has_given_up = options, False
+        self.options, self.has_given_up = options, False
+        self.replacement: Callable[..., Any] | None = None  # as in `frozen.forward = wrapper`
 
     @torch_compat.never_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._has_given_up or self._must_be_eager():
+        if self.replacement:
+            return self.replacement(*args, **kwargs)
+        if self.has_given_up or self._must_be_eager():
             return self.__wrapped__(*args, **kwargs)
         try:
             inputs = Inputs.of(args, kwargs, self.__name__)
@@ -46,14 +50,13 @@ class Part(state.Opaque):
             self.table = self.table or report.Table.of(run.lowered)
             return run.call(inputs)
         result = self.__wrapped__(*args, **kwargs)  # If this fails too, the inputs were at fault.
-        self._has_given_up, self.frozen, self.table = True, None, None
+        self.has_given_up, self.frozen, self.table = True, None, None
         return result
 
     def _must_be_eager(self) -> bool:
-        """The module runs its hooks and its `__call__` around this, and a capture holds them."""
-        module = self.__self__
-        adds_steps = torch_compat.has_forward_hooks(module) or has_own_call(module)
-        if adds_steps and self.__name__ == "forward":
+        """A module's own hooks often write to it at each call, as the old `weight_norm` does."""
+        is_hooked = self.__name__ == "forward" and hooks.has_own(self.__self__)
+        if is_hooked or torch_compat.any_global_forward_hooks():
             return True
         return torch.is_grad_enabled() or torch_compat.any_autocast() or is_traced()
 
@@ -75,12 +78,6 @@ class Part(state.Opaque):
     def __reduce__(self) -> tuple[Any, ...]:
         """So has its pickle, which then loads without faltung."""
         return operator.getitem, ([self.__wrapped__], 0)
-
-
-def has_own_call(module: nn.Module) -> bool:
-    """That of torch.fx only improves error messages."""
-    is_torchs = type(module).__call__ is nn.Module.__call__
-    return not is_torchs and not isinstance(module, fx.GraphModule)
 
 
 def install(module: nn.Module, name: str, options: Options) -> Part:

@@ -11,6 +11,7 @@ from faltung import norm
 from faltung.fusion.activations import IDENTITY, Activation
 from faltung.graph import affine, nodes
 from faltung.graph.affine import Affine, Step
+from faltung.graph.hooks import Unhooked
 from faltung.graph.patterns import feature_maps, norm_calls, steps
 from faltung.norm import Norm
 from faltung.runtime import cache, machines
@@ -18,7 +19,7 @@ from faltung.runtime import cache, machines
 _LEAST_ELEMENTS = 2**20  # A pass over fewer takes less time than its launch.
 
 
-class PointwiseLayer(torch.nn.Module):
+class PointwiseLayer(Unhooked):
     """`activation(input · scale + shift + residual)`, with a scale and a shift for each channel."""
 
     def __init__(self, scale: Tensor, shift: Tensor, activation: Activation) -> None:

@@ -1,17 +1,17 @@
 """The pooling layers of a frozen graph that have a kernel."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
 from faltung.graph import nodes
+from faltung.graph.hooks import Unhooked
 from faltung.pooling import Pool, kernel_for
 from faltung.runtime.axis import Axis
 from faltung.runtime.layout import Operand
 
 
-class PoolLayer(torch.nn.Module):
+class PoolLayer(Unhooked):
     """`max_pool2d` or `avg_pool2d`. Inputs that the kernel does not take go to torch."""
 
     def __init__(self, pool: Pool) -> None:

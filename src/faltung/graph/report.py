@@ -39,7 +39,7 @@ class Table(NamedTuple):
 
 
 def name(model: str, method: str) -> str:
-    return f"{model}.{method}".removesuffix(".forward")
+    return model if method in ("forward", "__call__") else f"{model}.{method}"
 
 
 def of_parts(tables: Mapping[str, Table], reason: str) -> list[str]:

@@ -3,14 +3,14 @@
 import contextlib
 import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
 from torch import nn
 
 from faltung.errors import ArgumentError
-from faltung.graph import eager, parts, refusals, report, saved
+from faltung.graph import eager, hooks, parts, refusals, report, saved
 from faltung.graph.copying import copy_of
 from faltung.graph.inputs import Inputs
 from faltung.graph.methods import FrozenMethod, Options
@@ -23,6 +23,7 @@ _IDLE_HOOKS = (
     "the new hooks on {} will not record anything of this call: a frozen model runs its "
     "submodules' Python only in captures and checks, on other data. Use the original for that"
 )
+_Tables = dict[str, report.Table]  # of parts, by their paths
 
 
 class StandIn(Protocol):
@@ -32,7 +33,13 @@ class StandIn(Protocol):
     @property
     def table(self) -> list[str]: ...
 
+    def move_to(self, model: nn.Module) -> None:
+        """From now on it stands for that copy of its model."""
+
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+    def replace(self, method: Callable[..., Any] | None) -> None:
+        """The model's own Python then calls that instead of the frozen method. None undoes it."""
 
     def expose(self) -> None:
         """Before the user gets hold of anything by which `model` could be changed."""
@@ -46,20 +53,19 @@ class StandIn(Protocol):
 def of(original: nn.Module, examples: Inputs, options: Options) -> StandIn:
     if lacks := torch_compat.missing:
         raise refusals.refusal(original, f"has no capture, since this torch lacks {lacks[0]}")
+    _refuse_global_hooks()
     with checking():
         model = _copy_for_inference(original)
         try:
             return _Whole(model, examples, options)
         except refusals.NoCapture as failure:
             if tables := _freeze_parts(model, original, examples, options):
-                return _Partial(model, examples, tables, failure.reason)
+                return _Partial(model, examples, options, tables, failure.reason)
             raise
 
 
 def copied(stand_in: StandIn) -> StandIn:
-    """One that no change to the first reaches. A loaded one cannot be changed."""
-    if not isinstance(stand_in, _Whole | _Partial):
-        return stand_in
+    """One that no change to the first reaches."""
     with checking():
         result, model = copy.copy(stand_in), copy_of(stand_in.model)
         parts.carry_over(stand_in.model, model)
@@ -67,36 +73,50 @@ def copied(stand_in: StandIn) -> StandIn:
     return result
 
 
+@contextlib.contextmanager
+def inference() -> Iterator[None]:
+    """Around the model's Python, where it runs in the place of the frozen method."""
+    with torch.no_grad(), torch_compat.without_autocast():
+        yield
+
+
 class _Whole:
     """The method runs as graphs. To the model's other methods it is a part."""
 
     def __init__(self, model: nn.Module, examples: Inputs, options: Options) -> None:
-        self.model, self.method = model, examples.method
-        self._frozen = FrozenMethod(model, options)
-        layers = report.Table.of(self._frozen.runs.find(examples).lowered)
+        self.method, self._options = examples.method, options
+        frozen = FrozenMethod(model, options)
+        layers = report.Table.of(frozen.runs.find(examples).lowered)
         title = f"Frozen {_title(model, examples)}" + ", as a CUDA graph" * options.cuda_graph
         self.table = [title, *layers.lines()]
-        parts.install(model, self.method, options).frozen = self._frozen
-        self._options, self._restarts, self._hooked = options, 0, _hooked(model)
+        self._install(model, frozen)
 
     def move_to(self, model: nn.Module) -> None:
-        self.model, self._frozen, self._restarts = model, self._frozen.for_copy(model), 0
-        parts.install(model, self.method, self._options).frozen = self._frozen
+        self._install(model, self._frozen.for_copy(model))
+
+    def _install(self, model: nn.Module, frozen: FrozenMethod) -> None:
+        self._part = parts.install(model, self.method, self._options)
+        self.model, self._frozen, self._part.frozen = model, frozen, frozen
+        self._restarts, self._hooked = 0, _hooked(model)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        has_added_hooks = self.method == "__call__" and hooks.has_added(self.model)
+        if has_added_hooks or torch_compat.any_global_forward_hooks():
+            self.expose()
+            with inference():
+                return self._part.__wrapped__(*args, **kwargs)
         runs, inputs = self._frozen.runs, Inputs.of(args, kwargs, self.method)
         result = runs(inputs)
         if self._restarts != self._frozen.restarts:
-            self._restarts, before, self._hooked = (
-                self._frozen.restarts,
-                self._hooked,
-                _hooked(self.model),
-            )
+            before, self._hooked = self._hooked, _hooked(self.model)
+            self._restarts = self._frozen.restarts
             if (new := self._hooked - before) and runs.find(inputs).has_side_effects:
-                warnings.warn(
-                    _IDLE_HOOKS.format(", ".join(sorted(new))), RuntimeWarning, stacklevel=2
-                )
+                message = _IDLE_HOOKS.format(", ".join(sorted(new)))
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
         return result
+
+    def replace(self, method: Callable[..., Any] | None) -> None:
+        self._part.replacement = method
 
     def expose(self) -> None:
         self._frozen.watch()
@@ -105,6 +125,12 @@ class _Whole:
         return name in self._frozen.graphs.records
 
     def save(self, path: PathLike) -> None:
+        _refuse_global_hooks()
+        if self.method == "forward" and not hooks.call_is_forward(self.model):
+            raise refusals.misuse(
+                "saved without the hooks or the __call__ that run around its forward",
+                "pass freeze the model itself, with its hooks",
+            )
         self._frozen.follow_changes()
         saved.write(self._frozen.graphs, self._frozen.calls, path)
 
@@ -113,19 +139,22 @@ class _Partial:
     """The method's own Python runs, and calls the parts."""
 
     def __init__(
-        self, model: nn.Module, examples: Inputs, tables: dict[str, report.Table], reason: str
+        self, model: nn.Module, examples: Inputs, options: Options, tables: _Tables, reason: str
     ) -> None:
-        self.model, self.method, self._reason = model, examples.method, reason
-        self._function: Callable[..., Any] = examples.method_of(model)
+        self.method, self._options, self._reason = examples.method, options, reason
         self.table = [f"Partly frozen {_title(model, examples)}", *report.of_parts(tables, reason)]
+        self.move_to(model)
 
     def move_to(self, model: nn.Module) -> None:
-        self.model = model
-        self._function = model if self.method == "forward" else getattr(model, self.method)
+        self.model, self._part = model, parts.install(model, self.method, self._options)
+        self._part.has_given_up = True
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with torch.no_grad(), torch_compat.without_autocast():
-            return self._function(*args, **kwargs)
+        with inference():
+            return self._part.__wrapped__(*args, **kwargs)
+
+    def replace(self, method: Callable[..., Any] | None) -> None:
+        self._part.replacement = method
 
     def expose(self) -> None:
         """Each part watches its own module."""
@@ -137,6 +166,14 @@ class _Partial:
         raise refusals.misuse(
             f"saved while it needs the model's Python, and this one {self._reason}",
             "freeze and save its submodules one by one",
+        )
+
+
+def _refuse_global_hooks() -> None:
+    if torch_compat.any_global_forward_hooks():
+        raise refusals.misuse(
+            "made or saved under a global forward hook, such as those of a FlopCounterMode",
+            "do that before the hook is registered, or after it is removed",
         )
 
 
@@ -153,7 +190,7 @@ def _copy_for_inference(original: nn.Module) -> nn.Module:
 
 
 def _hooked(model: nn.Module) -> set[str]:
-    return {path for path, each in model.named_modules() if torch_compat.has_forward_hooks(each)}
+    return {path for path, each in model.named_modules() if hooks.has_own(each)}
 
 
 def _title(model: nn.Module, examples: Inputs) -> str:
@@ -162,8 +199,8 @@ def _title(model: nn.Module, examples: Inputs) -> str:
 
 def _freeze_parts(
     model: nn.Module, original: nn.Module, examples: Inputs, options: Options
-) -> dict[str, report.Table]:
-    """Gives the tables of those that the examples reach, by their paths."""
+) -> _Tables:
+    """Gives the tables of those that the examples reach."""
     installed = {
         path: parts.install(module, "forward", options)
         for path, module in model.named_modules()

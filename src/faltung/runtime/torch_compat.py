@@ -114,6 +114,7 @@ _find("torch.nn:Conv2d._conv_forward")
 _find("torch.nn:Module._apply")
 MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
+_GLOBAL_HOOKS = [_find(f"torch.nn.modules.module:_global{name}", {}) for name in _HOOK_TABLES]
 _tables = vars(nn.Module())
 missing += [f"torch.nn.Module.{n}" for n in (*MODULE_TABLES, *_HOOK_TABLES) if n not in _tables]
 
@@ -275,6 +276,15 @@ class Castable(nn.Module):
 
 def has_forward_hooks(module: nn.Module) -> bool:
     return any(getattr(module, name, None) for name in _HOOK_TABLES)
+
+
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """Those that run before its `forward`, and those that run after."""
+    return [hook for name in _HOOK_TABLES for hook in getattr(module, name).values()]
+
+
+def any_global_forward_hooks() -> bool:
+    return any(_GLOBAL_HOOKS)
 
 
 def pad_amounts(conv: nn.Conv2d) -> list[int]:

@@ -10,12 +10,13 @@ from faltung import binary
 from faltung.graph import affine, nodes
 from faltung.graph.affine import Affine
 from faltung.graph.bits.chains import BinaryChain, chain_from, has_kernels
+from faltung.graph.hooks import Unhooked
 
 # A threshold this near to a whole number is meant to be that number, and sums can tie with it.
 _TIE = 1e-9
 
 
-class BinaryLayer(torch.nn.Module):
+class BinaryLayer(Unhooked):
     """Gives the value of its chain, until `become_threshold` changes that."""
 
     algorithms = ("binary",)

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 from torch.fx import Node, map_arg
 
 from faltung.graph import nodes
+from faltung.graph.hooks import Unhooked
 from faltung.graph.plans import layers, operators
 from faltung.graph.plans.builder import Builder, Empty
 from faltung.runtime import cache, executor, machines, modes
@@ -22,7 +23,7 @@ _CPU = torch.device("cpu")
 _NO_TENSORS = (torch.ones(1, device=_CPU),)
 
 
-class Joined(torch.nn.Module):
+class Joined(Unhooked):
     """It takes tensors and sizes, and gives a sequence of them."""
 
     def __init__(

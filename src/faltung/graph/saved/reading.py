@@ -5,7 +5,7 @@ torch's own operators takes the place of the model in the check of the fused lay
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -20,6 +20,7 @@ from faltung.graph.saved import calls, programs
 from faltung.graph.saved.calls import Parameters, Slot
 from faltung.graph.saved.tracing import Tracing
 from faltung.graph.saved.values import Decoder, Json, Unsupported
+from faltung.graph.state import Opaque
 from faltung.runtime import torch_compat
 from faltung.runtime.tensor_files import Format, PathLike
 
@@ -27,7 +28,7 @@ FORMAT = Format("faltung.frozen", 1, "Frozen.save", "model")
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, RuntimeError)
 
 
-class Loaded:
+class Loaded(Opaque):
     """What stands behind a `Frozen` that `load` has made."""
 
     def __init__(self, path: PathLike, device: Any, cuda_graph: bool) -> None:
@@ -53,10 +54,11 @@ class Loaded:
         is_moved = self._device != home
         decode = Decoder(lambda d: self._device if is_moved and d.type == home.type else d, Slot)
         self.method, self._name = str(header["method"]), str(header["model"])
-        if self.method.startswith("__") or not self.method.isidentifier():
+        is_special = self.method.startswith("__") and self.method != "__call__"
+        if is_special or not self.method.isidentifier():
             raise ValueError(self.method)
         attributes = {name: decode(value) for name, value in header["attributes"].items()}
-        self.model: nn.Module = _Attributes(self.method, attributes, decode(header["weights"]))
+        self.move_to(_Attributes(self.method, attributes, decode(header["weights"])))
         names, defaults = decode(header["parameters"])
         self._signature = Parameters(list(map(str, names)), dict(**defaults))
         self._graphs = [_SavedGraph(entry, self._tensors, decode) for entry in header["graphs"]]
@@ -67,8 +69,24 @@ class Loaded:
         layers = self._first_table.lines() if self._first_table else []
         return [title, *(f"  takes {graph.takes}" for graph in self._graphs), *layers]
 
+    def move_to(self, model: nn.Module) -> None:
+        self.model = model
+        self.replace(None)
+
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        run = self.model if self.method == "__call__" else self._run  # with any added hooks
+        return run(*args, **kwargs)
+
+    def replace(self, method: Callable[..., Any] | None) -> None:
+        if self.method in ("forward", "__call__"):
+            vars(self.model)["forward"] = method or self._run
+
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._runs(Inputs.of(args, kwargs, self.method))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Loaded":
+        """Copies of its model share the graphs, which never change."""
+        return self
 
     def expose(self) -> None:
         """Its attributes are only there to be read."""
