@@ -25,9 +25,7 @@ def test_a_frozen_method_comes_with_the_rest_of_its_module():
     assert (frozen.config, frozen.dtype, frozen.gain) == (model.config, torch.float32, 1)
     assert inspect.signature(frozen.decode) == inspect.signature(model.decode)
     assert "encode" in dir(frozen)
-    assert all(map(torch.equal, frozen.parameters(), model.parameters())), "its own copies"
-    assert next(frozen.parameters()) is not next(model.parameters())
-    assert not list(nn.Sequential(frozen).parameters())
+    assert not list(frozen.parameters())
     assert not hasattr(frozen, "absent")
     assert frozen.to("cpu", torch.float32).to(memory_format=torch.channels_last) is frozen
     with torch.no_grad():
@@ -67,7 +65,6 @@ CHANGES = {
     "an attribute": lambda m: setattr(m, "gain", 3),
     "an item": lambda m: m.config.update(shift=5),
     "a weight": lambda m: nn.init.constant_(m.decoder[0].bias, 1),
-    "a parameter": lambda m: nn.init.constant_(dict(m.named_parameters())["decoder.0.bias"], 1),
     "a weight's memory": lambda m: setattr(m.decoder[0].bias, "data", torch.ones(4)),
     "apply": lambda m: m.apply(lambda x: hasattr(x, "bias") and nn.init.constant_(x.bias, 1)),
     "a layer": lambda m: m.decoder.append(nn.Tanh()),

@@ -40,9 +40,9 @@ def capture(model: nn.Module, inputs: Inputs, varying: Axes, free: Sequence[int]
             numbers.update(symbols.traced(inputs, free, scalars))
             args, kwargs = inputs.rebuild(tensors, numbers)
             originals = {id(numbers[index]): inputs.given_numbers[index] for index in free}
-            method = getattr(self.get_submodule("model"), inputs.method)
             try:
                 with symbols.passing_for(originals, model), mode.active():
+                    method = getattr(self.get_submodule("model"), inputs.method)
                     result = outputs.flatten(method(*args, **kwargs))
             except Exception as error:
                 raise _ModelFailed(error) from None

@@ -37,10 +37,19 @@ def copy_of(model: nn.Module, shares_weights: bool = False) -> nn.Module:
                 for place in state.places_in(value):
                     if state.is_closure(place.value):
                         place.put(_copied(place.value, copies))
-    for module in result.modules():  # A check must compile nothing.
-        if (original := torch_compat.uncompiled(module)) is not None:
+    for module in result.modules():
+        _drop_bound_methods(module)
+        if (original := torch_compat.uncompiled(module)) is not None:  # A check compiles nothing.
             vars(module)["forward"] = original
     return result
+
+
+def _drop_bound_methods(module: nn.Module) -> None:
+    """The copy of a frozen method is the class's own, and would hide any later one of the class."""
+    for name, value in list(vars(module).items()):
+        is_bound = isinstance(value, types.MethodType) and value.__self__ is module
+        if is_bound and value.__func__ is getattr(type(module), name, None):
+            del vars(module)[name]
 
 
 def _complete(copied: nn.Module, model: nn.Module, copies: dict[int, Any]) -> None:

@@ -92,8 +92,6 @@ class Frozen(torch_compat.Castable, Shared):
     """What `freeze` returns. Use it as the model. Print it to see what runs for the examples."""
 
     forward: Any = _Delegated()  # unless it is the frozen method
-    parameters: Any = _Delegated()  # A parent does not see them, so it cannot train them.
-    named_parameters: Any = _Delegated()
     register_backward_hook: Any = _Delegated()
     register_full_backward_hook: Any = _Delegated()
     register_full_backward_pre_hook: Any = _Delegated()

@@ -185,6 +185,9 @@ def _copy_for_inference(original: nn.Module) -> nn.Module:
     except Exception as error:
         raise refusals.refusal(original, "cannot be copied", error) from error
     model.eval()
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):  # cuDNN wants the weights of a copy in one block again.
+            module.flatten_parameters()
     parts.carry_over(original, model)
     return model
 
