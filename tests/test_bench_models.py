@@ -87,5 +87,7 @@ def test_the_command(run, device, tmp_path):
         ("freeze", "output"),
     ]
     for row in recorded:
-        assert min(row["time"], row["cold_start"], row["kernels"][0][1]) > 0
+        assert min(row["time"], row["cold_start"]) > 0
+        if (device, row["route"]) != ("cpu", "freeze"):  # The profiler sees no native plan.
+            assert row["kernels"][0][1] > 0
         assert sum(row["shares"].values()) == pytest.approx(1)

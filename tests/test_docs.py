@@ -48,6 +48,6 @@ def test_shell_examples_run(page, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        "PYTHONPATH": str(Path(faltung.__file__).parent.parent),
+        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
     }
     subprocess.run(["bash", "-euxc", script], cwd=tmp_path, env=environment, check=True)

@@ -241,7 +241,7 @@ def test_inductor_keeps_the_layout_both_ways(always_pays, tmp_path, dims):
     for event in json.loads((tmp_path / "trace").read_text())["traceEvents"]:
         if maps := {"aten::convolution": 1, "aten::convolution_backward": 2}.get(event["name"]):
             seen += [strides[1] for strides in event["args"]["Input Strides"][:maps]]
-    assert seen == [1] * 12
+    assert set(seen) == {1}, "of the layers that are left to torch"
 
 
 def test_estimates_decide_on_a_gpu():
