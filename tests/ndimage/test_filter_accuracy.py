@@ -205,6 +205,17 @@ def test_weights_may_lie_beyond_the_range_of_the_sums(weight, level, dtype, rout
     assert_close(result, define(image, weights))
 
 
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("weights", [BLURS["3x3"], BLURS["7x7"], np.ones((1, 3))])
+def test_an_infinite_weight_gives_infinity(weights, route, backend):
+    image = torch.randn(20, 40, device=backend.device)
+    for value in (np.inf, -1e300):
+        extreme = weights.copy()
+        extreme[0, 1] = value
+        expected = np.sign(define(image, extreme)) * np.inf
+        np.testing.assert_array_equal(as_float64(route(image, extreme)), expected)
+
+
 @pytest.mark.parametrize("name", ["3x3", "7x7"])
 @pytest.mark.parametrize("route", ROUTES)
 def test_an_infinity_stays_one(name, route, backend):

@@ -275,10 +275,3 @@ def test_the_choice_follows_the_cost(monkeypatch):
     assert made == [63, 63]
     torch.testing.assert_close(gradient[169:232, 169:232], weights.flip(0, 1))
     assert gradient.count_nonzero() == 63**2
-
-
-@pytest.mark.parametrize(("dtype", "weight"), [("f4", math.inf), ("f4", 1e300), ("f8", -math.inf)])
-def test_an_infinite_weight_gives_infinity(dtype, weight):
-    image, weights = (random.random((6, 20)) + 0.5).astype(dtype), np.ones((3, 3))
-    weights[0, 1] = weight
-    assert (ndimage.correlate(image, weights) == math.copysign(math.inf, weight)).all()

@@ -41,6 +41,8 @@ def correlate(image: Tensor, weights: Tensor, spans: tuple[Span, ...], cval: flo
     gain, magnitude = weights.sum(), weights.detach().abs().sum()
     miss = (gain - gain.round()).detach()
     gain = gain - torch.where(miss.abs() <= pivots.SUM_TOLERANCE * magnitude, miss, 0)
+    # A pivot would make NaN of an infinite weight.
+    gain, pivot = (torch.where(magnitude.isfinite(), each, 0) for each in (gain, pivot))
     halves = torch.zeros_like(pivot)
     for weight, window in zip(weights, views, strict=True):
         is_read = (weight != 0) | window.isfinite()

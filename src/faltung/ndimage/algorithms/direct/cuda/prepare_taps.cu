@@ -1,5 +1,7 @@
 // What ../pivots.py does on the host, for weights that are on the GPU. One block runs it.
 // Constants: Weight and Real, the types of the weights and of the taps; kThreads.
+#include <scalar.cuh>
+
 #include "taps.cuh"
 
 constexpr double kSubstantial = 0x1p-8, kSumTolerance = 0x1p-49, kExtreme = 0x1p120;
@@ -97,7 +99,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const Survey& all = surveys[0];
   const bool is_tiny = 0 < all.magnitude && all.magnitude < 1 / kExtreme;
   const double shift = all.magnitude > kExtreme ? 1 / kExtreme : is_tiny ? kExtreme : 1;
-  const double power = params.has_pivots ? power_of_two_above(all.magnitude * shift) : 1;
+  const double power = params.has_pivots && is_finite(all.magnitude) ? power_of_two_above(all.magnitude * shift) : 1;
   const double factor = shift / power;
   Real* const taps = reinterpret_cast<Real*>(pointers.header + 1);
   ROLLED for (int tap = threadIdx.x; tap < count; tap += kThreads)
