@@ -29,7 +29,7 @@ test-gpu: .venv/installed
 	for tool in memcheck racecheck; do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 	    --report-api-errors no $(foreach name,at6native cutlass xmma,--kernel-name-exclude kns=$(name)) \
-	    $(BIN)/pytest -m gpu -k 'hard_ or each_gpu_tile or pooling' || exit; \
+	    $(BIN)/pytest -m gpu -k 'hard_ or each_gpu_tile or pooling or all_rejected or large_on_gpu' || exit; \
 	done
 
 # Remakes the tables and the chart from benchmarks/results, and builds the manual in site/.

@@ -88,6 +88,12 @@ def test_zeros_beside_faint_values(gpu_kernels, short_transforms, weight):
         check_windows(layer, gpu_kernels.device, "fft", padded, with_weight)
 
 
+@pytest.mark.parametrize("layer", [LINE, LAYERS["one column"], VOLUME])
+def test_sums_that_are_all_rejected(gpu_kernels, short_transforms, monkeypatch, layer):
+    monkeypatch.setattr(planner, "RANGE", 2)
+    check_passes(layer, gpu_kernels.device, "fft")
+
+
 def test_scratch_is_bounded(gpu_kernels, short_transforms, monkeypatch):
     monkeypatch.setattr(tiles, "MOST_POINTS", 5 * 16**2)
     check_passes(dataclasses.replace(IMAGE, groups=3), gpu_kernels.device, "fft")

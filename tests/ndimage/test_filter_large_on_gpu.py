@@ -19,7 +19,7 @@ random = np.random.default_rng(0)
 @pytest.fixture
 def routes(gpu_kernels, monkeypatch):
     """Short transforms for every filter. It lists what each call takes besides."""
-    found, repair, guard = [], cuda.repair, fft.attempt
+    found, repair, guard = [], cuda.repair, fft.Correlation.attempt
     monkeypatch.setattr(spectral, "FEWEST_TAPS", 2)
     monkeypatch.setattr(spectral, "direct_nanoseconds", lambda *_: 1e9)
     monkeypatch.setattr(spectral, "guarded_nanoseconds", lambda *_: 1e8)
@@ -27,7 +27,7 @@ def routes(gpu_kernels, monkeypatch):
     monkeypatch.setattr(tiles, "LENGTHS", (16,))
     monkeypatch.setattr(tiles, "choose", tiles.choose.__wrapped__)
     monkeypatch.setattr(cuda, "repair", lambda *a, **k: found.append("repair") or repair(*a, **k))
-    monkeypatch.setattr(fft, "attempt", lambda *a: found.append("guards") or guard(*a))
+    monkeypatch.setattr(fft.Correlation, "attempt", lambda *a: found.append("guards") or guard(*a))
     plan = select.direct.plan
     monkeypatch.setattr(select.direct, "plan", lambda *a: found.append("direct") or plan(*a))
     return found

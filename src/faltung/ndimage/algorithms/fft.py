@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -63,44 +64,39 @@ def _tiling(factor: Factor, source: Operand, target: Operand) -> spectral.Tiling
 def plan(
     factor: Factor, source: Buffer, target: Buffer, cval: float, arithmetic: Arithmetic
 ) -> Plan:
+    correlation = Correlation(factor, cval, arithmetic)
     if machines.has_gpu_kernels(target.layout.device):
-        first = functools.partial(attempt, factor, cval, arithmetic)
-        return waiting.plan(first, factor, source, target, cval, arithmetic)
-    weights = factor.tensor().detach().double()
-    run = functools.partial(_run, factor, cval, arithmetic, weights)
+        return waiting.plan(correlation.attempt, factor, source, target, cval, arithmetic)
+    run = functools.partial(correlation.run, factor.tensor().detach().double())
     return Plan([Call(run, (source, target))])
 
 
-def attempt(
-    factor: Factor,
-    cval: float,
-    arithmetic: Arithmetic,
-    weights: Tensor,
-    source: Tensor,
-    target: Tensor,
-) -> bool:
-    if suits := _suits(weights, source.dtype, target.dtype, arithmetic):
-        _run(factor, cval, arithmetic, weights, source, target)
-    return suits
+class Correlation(NamedTuple):
+    """By torch's transforms, tile by tile."""
 
+    factor: Factor
+    cval: float
+    arithmetic: Arithmetic
 
-@torch.inference_mode()  # Like the kernels, it may fill an output that was made in this mode.
-def _run(
-    factor: Factor,
-    cval: float,
-    arithmetic: Arithmetic,
-    weights: Tensor,
-    source: Tensor,
-    target: Tensor,
-) -> None:
-    tiles = _tiling(factor, Operand.of(source), Operand.of(target))
-    last = tuple(range(-len(factor.axes), 0))
-    source, target = source.movedim(factor.axes, last), target.movedim(factor.axes, last)
-    is_integer, gain = precision.is_integer(target.dtype), pivots.gain(weights.cpu().numpy())
-    # Every digit of a float counts toward an integer: 255.99999999999997 must not become 256.
-    keeps_float64 = not precision.is_narrow(target.dtype) or (is_integer and arithmetic.has_pivots)
-    correlate = spectral.Guarded(weights, tiles.size, keeps_float64, is_integer, gain)
-    for place in tiles.places():
-        sums = correlate(tiles.read(source, place, cval, torch.float64))
-        sums = sums if factor.divisor == 1 else sums / factor.divisor
-        target[place] = reference.convert(sums, target.dtype, arithmetic) if is_integer else sums
+    def attempt(self, weights: Tensor, source: Tensor, target: Tensor) -> bool:
+        """False, with nothing written, if these weights need direct sums."""
+        if suits := _suits(weights, source.dtype, target.dtype, self.arithmetic):
+            self.run(weights, source, target)
+        return suits
+
+    @torch.inference_mode()  # Like the kernels, it may fill an output that was made in this mode.
+    def run(self, weights: Tensor, source: Tensor, target: Tensor) -> None:
+        factor, cval, arithmetic = self
+        tiles = _tiling(factor, Operand.of(source), Operand.of(target))
+        last = tuple(range(-len(factor.axes), 0))
+        source, target = source.movedim(factor.axes, last), target.movedim(factor.axes, last)
+        is_integer, gain = precision.is_integer(target.dtype), pivots.gain(weights.cpu().numpy())
+        # Every digit of a float counts toward an integer: 255.99999999999997 must not become 256.
+        makes_levels = is_integer and arithmetic.has_pivots
+        keeps_float64 = makes_levels or not precision.is_narrow(target.dtype)
+        correlate = spectral.Guarded(weights, tiles.size, keeps_float64, is_integer, gain)
+        for place in tiles.places():
+            sums = correlate(tiles.read(source, place, cval, torch.float64))
+            sums = sums if factor.divisor == 1 else sums / factor.divisor
+            sums = reference.convert(sums, target.dtype, arithmetic) if is_integer else sums
+            target[place] = sums

@@ -1,26 +1,33 @@
-// Direct sums in float64 for the results that the last pass doubted, and left as NaN. A warp makes each.
-// Constants: Source, Weight, Target, kThreads, kSumsSamples and kSkipsZeros.
+// Direct sums in float64 for the results that the last pass rejected, and left as NaN.
+// Constants: Source, Weight, Target, kSumsSamples and kSkipsZeros.
+//
+// A block is one warp. It takes a run of neighbouring results in a row, one for each thread, and
+// goes through each row of the filter in segments, which it stages in shared memory:
+//
+//     values    0 1 2 3 4 5 6 . . .
+//     thread 0  a b c d e               the segment's weights
+//     thread 1    a b c d e
 #include "tiles.cuh"
+
+constexpr int kSegmentTaps = 256;
 
 struct Pointers {
   const Source* source;
   const Weight* weights;
   Target* target;
-  const unsigned long long* doubts;
+  const unsigned long long* rejections;
 };
 
-// A block takes a run of kThreads results at a time, all of one sample and channel.
 struct Params {
   Array source, weights, target;
-  Index samples, channels, results_of_channel, runs_of_channel, runs, blocks;
+  Index samples, channels, runs_of_row, runs, blocks;
 };
 
 struct Values { double cval; };
 
-constexpr Index kMostVisits = 1 << 30;  // of a walk, which counts them in 32 bits
-
 struct Place {
-  Index sample, channel, plane, row, col;
+  Index sample, channel;
+  int plane, row, col;
 
   Index offset(const Array& array) const {
     return sample * array.sample_stride + channel * array.channel_stride + plane * array.planes.stride +
@@ -28,73 +35,81 @@ struct Place {
   }
 };
 
-inline Place place_of(Index channel, Index result, const Params& params) {
-  const Index rows = params.target.rows.size, cols = params.target.cols.size, line = result / cols;
-  return {channel / params.channels, channel % params.channels, line / rows, line % rows, result % cols};
+inline Place first_of_run(Index run, const Params& params) {
+  const Index rows = params.target.rows.size, planes = params.target.planes.size;
+  const Index row = run / params.runs_of_row, plane = row / rows, channel = plane / planes;
+  return {channel / params.channels, channel % params.channels, int(plane % planes), int(row % rows),
+          int(run % params.runs_of_row * kWarpSize)};
 }
 
-// Calls `visit(value, weight)` for every `stride`th product from `first` on, until it returns false.
-// The window is that of the result at `corner`, with `more` positions of the source along each axis.
-template <class Visit>
-inline void walk(const Pointers& pointers, const Params& params, double cval, Place corner, const Place& more,
-                 int first, int stride, Visit visit) {
-  const Array &source = params.source, &weights = params.weights;
-  const unsigned rows = weights.rows.size + more.row, cols = weights.cols.size + more.col;
-  const unsigned count = (weights.planes.size + more.plane) * rows * cols;
-  const auto at = [](const Side& side, Index position) { return shown(side.start + position, side.size, side.border); };
-  for (const Index end = kSumsSamples ? params.samples : corner.sample + 1; corner.sample < end; ++corner.sample) {
-    for (unsigned number = first; number < count; number += stride) {
-      const Place tap = {corner.sample, corner.channel, number / cols / rows, number / cols % rows, number % cols};
-      const Place read = {corner.sample, corner.channel, at(source.planes, corner.plane + tap.plane),
-                          at(source.rows, corner.row + tap.row), at(source.cols, corner.col + tap.col)};
-      const bool is_tap = tap.plane < weights.planes.size && tap.row < weights.rows.size && tap.col < weights.cols.size;
-      const bool has_data = read.plane >= 0 && read.row >= 0 && read.col >= 0;
-      const double weight = load<1>(pointers.weights + tap.offset(weights), is_tap)[0];
-      if (!visit(has_data ? load<1>(pointers.source + read.offset(source))[0] : cval, weight)) return;
+// The value at a place of the padded source.
+inline double read_padded(const Source* source, const Array& array, Place place, double cval) {
+  const auto in_source = [](int position, const Side& side) { return shown(side.start + position, side.size, side.border); };
+  place.plane = in_source(place.plane, array.planes);
+  place.row = in_source(place.row, array.rows);
+  place.col = in_source(place.col, array.cols);
+  const bool has_data = place.plane >= 0 && place.row >= 0 && place.col >= 0;
+  return has_data ? load<1>(source + place.offset(array))[0] : cval;
+}
+
+struct Segment {
+  double values[kSegmentTaps + kWarpSize], weights[kSegmentTaps];
+
+  // For the run that starts at `first`, and so many `taps` from `tap` on. False if all products
+  // are zero, as over padding or an empty background.
+  bool stage(const Pointers& pointers, const Params& params, double cval, Place first, Place tap, int taps) {
+    const int results = min(int(params.target.cols.size) - first.col, kWarpSize);
+    bool has_products = false;
+    __syncthreads();
+    for (int i = threadIdx.x; i < taps + results - 1; i += kWarpSize) {
+      const Place place = {tap.sample, tap.channel, first.plane + tap.plane, first.row + tap.row, first.col + tap.col + i};
+      values[i] = read_padded(pointers.source, params.source, place, cval);
+      has_products |= values[i] != 0;
     }
+    const Weight* given = pointers.weights + tap.offset(params.weights);
+    for (int i = threadIdx.x; i < taps; i += kWarpSize) {
+      weights[i] = load<1>(given + i * params.weights.cols.stride)[0];
+      has_products |= !is_finite(weights[i]);
+    }
+    return __syncthreads_or(has_products);
   }
+
+  double add_products(double sum, int taps) const {
+    for (int i = 0; i < taps; ++i)
+      if (!kSkipsZeros || weights[i] != 0) sum += weights[i] * values[threadIdx.x + i];
+    return sum;
+  }
+};
+
+// This thread's result, if it `is_wanted`. All threads of the block must call it.
+inline double sum_window(const Pointers& pointers, const Params& params, double cval, Place first, bool is_wanted) {
+  __shared__ Segment segment;
+  const Array& filter = params.weights;
+  const Index last_sample = kSumsSamples ? params.samples - 1 : first.sample;
+  double sum = 0;
+  for (Place tap = first; tap.sample <= last_sample; ++tap.sample)
+  for (tap.plane = 0; tap.plane < filter.planes.size; ++tap.plane)
+  for (tap.row = 0; tap.row < filter.rows.size; ++tap.row)
+  for (tap.col = 0; tap.col < filter.cols.size; tap.col += kSegmentTaps) {
+    const int taps = min(int(filter.cols.size) - tap.col, kSegmentTaps);
+    if (!segment.stage(pointers, params, cval, first, tap, taps)) continue;
+    if (is_wanted) sum = segment.add_products(sum, taps);
+    const bool may_change = is_wanted && sum == sum;  // A NaN stays one.
+    if (!__syncthreads_or(may_change)) return sum;
+  }
+  return sum;
 }
 
-// Whether all results from `first` to `last` are zero, as over a sequence's padding or an empty
-// background. That takes about as long as one of their sums.
-inline bool are_zeros(const Pointers& pointers, const Params& params, double cval, Place first, const Place& last) {
-  Place more = {0, 0, last.plane - first.plane, last.row - first.row, last.col - first.col};
-  if (more.plane > 0) first.row = 0, more.row = params.target.rows.size - 1;
-  if (more.plane > 0 || more.row > 0) first.col = 0, more.col = params.target.cols.size - 1;
-  const Array& taps = params.weights;
-  if ((taps.planes.size + more.plane) * (taps.rows.size + more.row) > kMostVisits / (taps.cols.size + more.col)) return false;
-  bool has_sum = false;
-  walk(pointers, params, cval, first, more, threadIdx.x, kThreads, [&](double value, double weight) {
-    has_sum = value != 0 || !is_finite(weight);
-    return !has_sum;
-  });
-  return !__syncthreads_or(has_sum);
-}
-
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kWarpSize)
 fourier_repair(const __grid_constant__ Pointers pointers, const __grid_constant__ Params params, const Values values) {
-  if (*pointers.doubts == 0) return;
-  const int lane = threadIdx.x % kWarpSize;
+  if (*pointers.rejections == 0) return;
   for (Index run = blockIdx.x; run < params.runs; run += params.blocks) {
-    const Index channel = run / params.runs_of_channel, first = run % params.runs_of_channel * kThreads;
-    const Index last = min(first + kThreads, params.results_of_channel) - 1, own = first + threadIdx.x;
-    Target* target = pointers.target + place_of(channel, own, params).offset(params.target);
-    const float result = load<1>(target, own <= last)[0];
-    if (!__syncthreads_or(result != result)) continue;
-    if (are_zeros(pointers, params, values.cval, place_of(channel, first, params), place_of(channel, last, params))) {
-      const double zero = 0;
-      if (own <= last) store<1>(target, &zero);
-      continue;
-    }
-    for (unsigned doubted = __ballot_sync(~0u, result != result); doubted; doubted &= doubted - 1) {
-      const int owner = __ffs(doubted) - 1;
-      double sum = 0;
-      walk(pointers, params, values.cval, place_of(channel, own - lane + owner, params), {}, lane, kWarpSize, [&](double value, double weight) {
-        if (weight != 0 || !kSkipsZeros) sum += weight * value;
-        return sum == sum;
-      });
-      UNROLL for (int step = kWarpSize / 2; step > 0; step /= 2) sum += __shfl_xor_sync(~0u, sum, step);
-      if (lane == owner) store<1>(target, &sum);
-    }
+    const Place first = first_of_run(run, params);
+    Target* target = pointers.target + first.offset(params.target) + threadIdx.x * params.target.cols.stride;
+    const float result = load<1>(target, first.col + threadIdx.x < params.target.cols.size)[0];
+    const bool is_rejected = result != result;
+    if (!__syncthreads_or(is_rejected)) continue;
+    const double sum = sum_window(pointers, params, values.cval, first, is_rejected);
+    if (is_rejected) store<1>(target, &sum);
   }
 }

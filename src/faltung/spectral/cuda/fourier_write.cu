@@ -9,7 +9,7 @@ struct Pointers {
   const Range* ranges;
   const Magnitude* magnitudes;  // ‖w‖₁ of each channel
   Target* target;
-  unsigned long long* doubts;
+  unsigned long long* rejections;
 };
 
 // `error` and the ranges are explained in planner.py.
@@ -19,8 +19,8 @@ inline double not_a_number() { return from_high_word(0x7ff80000); }
 
 struct Check {
   double rounder;  // Adding it rounds a sum to a grid that is at least twice as coarse as its error.
-  double doubtful;  // up to which a sum may come from a window of small values alone
-  bool doubts_zero;
+  double faint;  // up to which a sum may come from a window of small values alone
+  bool rejects_zero;
 
   Check(Range range, double magnitude, const Values& values) {
     const double largest = from_high_word(range.largest), least = from_high_word(-range.negated_least);
@@ -28,11 +28,11 @@ struct Check {
     const double grid = 4 * from_high_word(high_word(error) & 0x7ff00000);
     const bool is_too_coarse = kIsInteger<Target> && grid > 1;
     rounder = is_too_coarse ? not_a_number() : 0x1.8p52 * grid;
-    doubtful = least < values.range * largest ? values.range * bound : -1;
-    doubts_zero = least < values.zero_range * largest;
+    faint = least < values.range * largest ? values.range * bound : -1;
+    rejects_zero = least < values.zero_range * largest;
   }
 
-  bool trusts(double sum) const { return sum == 0 ? !doubts_zero : fabs(sum) > doubtful && is_finite(sum); }
+  bool accepts(double sum) const { return sum == 0 ? !rejects_zero : fabs(sum) > faint && is_finite(sum); }
 };
 
 extern "C" __global__ void __launch_bounds__(Planes::kThreads, kBlocks)
@@ -54,14 +54,14 @@ fourier_write(const Pointers pointers, const __grid_constant__ Pass pass, const 
     extents[half] = line.has_data ? min(line.extent, int(planes.size) - line.origin) : 0;
   }
 
-  unsigned doubts = 0;
+  unsigned rejections = 0;
   const auto write = [&](int half, int plane, double sum) {
     const int distance = plane * (kFold ? kFold : 1);
     if (distance >= extents[half]) return;
     sum = fma(sum, values.scale, check.rounder) - check.rounder;
-    if (!check.trusts(sum)) {
+    if (!check.accepts(sum)) {
       sum = not_a_number();
-      ++doubts;
+      ++rejections;
     }
     if constexpr (kIsInteger<Target>) {
       if (values.divisor != 1) sum /= values.divisor;
@@ -73,5 +73,5 @@ fourier_write(const Pointers pointers, const __grid_constant__ Pass pass, const 
     write(0, plane, sums.re);
     write(1, plane, -sums.im);
   });
-  if (doubts) atomicAdd(pointers.doubts, (unsigned long long)doubts);
+  if (rejections) atomicAdd(pointers.rejections, (unsigned long long)rejections);
 }

@@ -1,7 +1,6 @@
 """The launches of a correlation, for as many channels and pairs at a time as scratch holds."""
 
 import functools
-import math
 import struct
 from typing import Any, NamedTuple
 
@@ -23,48 +22,15 @@ _RANGE_IN_16_BITS = 2**-34  # right to 4e-4
 FLAT_RANGE = 2**-21  # Within this of the largest, a float32 lies on the grid.
 _MOST_PAIRS_OF_A_BLOCK = 8  # which share one transform of the weights
 _BLOCKS_TO_FILL = 16  # a multiprocessor evenly
-_REPAIRING_THREADS, _REPAIRING_BLOCKS = 256, 4  # of a block, and of a multiprocessor
 
 
-def doubts(device: torch.device) -> Buffer:
-    """Where `plan` counts them, and `repair` looks."""
-    return Buffer.flat("doubts", 1, torch.int64, device)
+def rejections(device: torch.device) -> Buffer:
+    """Where `plan` counts the sums that fail its check, and `repair` looks."""
+    return Buffer.flat("rejections", 1, torch.int64, device)
 
 
-def plan(correlation: Correlation, doubts: Buffer, gpu: Gpu) -> Plan:
-    return _Planner(correlation, gpu).plan(doubts)
-
-
-def repair(correlation: Correlation, doubts: Buffer, gpu: Gpu, skips_zeros: bool) -> Launch:
-    """Sums the doubted results directly. With `skips_zeros`, a zero weight reads nothing."""
-    source, weights, target = correlation.source, correlation.first_tap, correlation.target
-    program = kernels.program(
-        "repair",
-        Source=source.layout.dtype,
-        Weight=weights.layout.dtype,
-        Target=target.layout.dtype,
-        Border=Border,
-        kThreads=_REPAIRING_THREADS,
-        kSumsSamples=correlation.sums_samples,
-        kSkipsZeros=skips_zeros,
-    )
-    blocks, results = gpu.multiprocessors * _REPAIRING_BLOCKS, math.prod(target.layout.shape[2:])
-    runs = ceil_div(results, _REPAIRING_THREADS)
-    return program.launch(
-        blocks,
-        _REPAIRING_THREADS,
-        pointers={"source": source, "weights": weights, "target": target, "doubts": doubts},
-        params={
-            **Arrays.of(correlation)._asdict(),
-            "samples": correlation.samples,
-            "channels": correlation.channels,
-            "results_of_channel": results,
-            "runs_of_channel": runs,
-            "runs": runs * math.prod(target.layout.shape[:2]),
-            "blocks": blocks,
-        },
-        values=_doubles(correlation.cval),
-    )
+def plan(correlation: Correlation, rejections: Buffer, gpu: Gpu) -> Plan:
+    return _Planner(correlation, gpu).plan(rejections)
 
 
 class _Part(NamedTuple):
@@ -89,20 +55,20 @@ class _Planner:
         if correlation.sums_samples:
             self._ranges_apart = {"channel": 1, "pair": 0}
 
-    def plan(self, doubts: Buffer) -> Plan:
-        correlation, pairs = self._correlation, self._tiling.pairs
-        weights, channels, device = correlation.weights, correlation.channels, doubts.layout.device
+    def plan(self, rejections: Buffer) -> Plan:
+        correlation, pairs, device = self._correlation, self._tiling.pairs, rejections.layout.device
+        weights, channels = correlation.weights, correlation.channels
         count = channels * self._ranges_apart["channel"]
         ranges = Buffer.flat("ranges", count, torch.int64, device)
         real = torch.promote_types(weights.layout.dtype, torch.float32)
         magnitudes = Buffer.flat("magnitudes", channels, real, device)
-        steps = Plan([Call(Tensor.zero_, (each,)) for each in (ranges, doubts)])
+        steps = Plan([Call(Tensor.zero_, (each,)) for each in (ranges, rejections)])
         steps.append(Call(functools.partial(_magnitudes, real), (weights,), (magnitudes,)))
         to_finish = {
             "ranges": ranges,
             "magnitudes": magnitudes,
             "target": correlation.target,
-            "doubts": doubts,
+            "rejections": rejections,
         }
         room = tiles.MOST_POINTS // self._tiling.points
         some_pairs = even_patch(pairs, room)

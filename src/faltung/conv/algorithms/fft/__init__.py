@@ -77,9 +77,9 @@ def plan(problem: Problem, machine: Machine) -> Plan:
     source, other = (in_layout(steps, each, _lines(each.layout)) for each in (source, other))
     wanted = _lines(result.layout)
     target = result if wanted == result.layout else Buffer.new("target", wanted)
-    doubts = cuda.doubts(problem.device)
-    sums = cuda.plan(correlation, doubts, machine)
-    sums.append(cuda.repair(correlation, doubts, machine, skips_zeros=False))
+    rejections = cuda.rejections(problem.device)
+    sums = cuda.plan(correlation, rejections, machine)
+    sums.append(cuda.repair(correlation, rejections, machine, skips_zeros=False))
     steps += sums.bind(source=source, weights=other, target=target)
     return Plan(steps + [copy(target, result)] * (target is not result))
 

@@ -77,6 +77,12 @@ class Grid(NamedTuple):
     def filter_shape(self) -> Size:
         return Size(self.planes.taps, self.rows.taps, self.cols.taps)
 
+    @property
+    def strided_axes(self) -> list[tuple[Axis, int, int]]:
+        """From the samples to the columns, each with its strides in the source and the target."""
+        strides = ((*each, self.channels) for each in (self.source, self.target))
+        return list(zip((self.samples, self.planes, self.rows, self.cols), *strides, strict=True))
+
     def blocks(self, block: Size) -> Size:
         """How many cover a sample. Their columns count elements, not pixels."""
         return Size(*map(ceil_div, (self.planes.length, self.rows.length, self.line), block))

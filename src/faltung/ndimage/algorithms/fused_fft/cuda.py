@@ -40,8 +40,7 @@ def nanoseconds(factor: Factor, source: Operand, target: Operand) -> float:
 def _correlation(factor: Factor, source: Operand, target: Operand) -> cuda.Correlation | None:
     if (grid := arrange(factor.spans, source, target)) is None:
         return None
-    strides = ((*each, grid.channels, 1) for each in (grid.source, grid.target))
-    dimensions = list(zip((*grid[:4], Axis(grid.channels, grid.channels)), *strides, strict=True))
+    dimensions = [*grid.strided_axes, (Axis(grid.channels, grid.channels), 1, 1)]
     filtered = [each for each in dimensions if not _is_batch(each[0])]
     others = [each for each in dimensions if _is_batch(each[0]) and each[0].length > 1]
     divisions = [(filtered, others)]
@@ -94,18 +93,18 @@ class _Attempt:
         # The kernels divide only sums that become integers, and an image between passes is float.
         self._tap_divisor = 1 if is_integer else factor.divisor
         self._correlation = correlation._replace(cval=cval, levels=levels, keeps_flat=True)
-        self._device, self._doubts = target.device, cuda.doubts(target.device)
+        self._device, self._rejections = target.device, cuda.rejections(target.device)
         places = list(map(memory.axis_order(*target[:2]).index, factor.axes))
         self._tap_order: Shape = tuple(sorted(range(len(places)), key=places.__getitem__))
         weights = correlation.weights.layout
         self._arguments = {"source": source, "weights": weights, "target": target}
-        steps = cuda.plan(self._correlation, self._doubts, self._gpu)
-        self._transform = executor.build(steps, self._arguments, [self._doubts], self._device)
+        steps = cuda.plan(self._correlation, self._rejections, self._gpu)
+        self._transform = executor.build(steps, self._arguments, [self._rejections], self._device)
 
         self._guarded = None
         otherwise = fft.direct_nanoseconds(factor, source, target, arithmetic)
         if (guarded := fft.nanoseconds(factor, source, target)) < otherwise:
-            self._guarded = functools.partial(fft.attempt, factor, cval, arithmetic)
+            self._guarded = fft.Correlation(factor, cval, arithmetic).attempt
         each = _REPAIRED_PRODUCT * max(math.prod(factor.shape), spectral.FEWEST_TAPS)
         can_repair = not is_integer  # An integer cannot be marked by NaN.
         self._most_repairs = can_repair * min(guarded, otherwise) / each
@@ -114,11 +113,11 @@ class _Attempt:
         layout = self._correlation.weights.layout
         taps = weights if self._tap_divisor == 1 else weights / self._tap_divisor
         taps = taps.permute(self._tap_order).contiguous().as_strided(*layout[:2])
-        doubts = self._transform(source, taps, target)
-        if (count := int(doubts)) > self._most_repairs:
+        rejections = self._transform(source, taps, target)
+        if (count := int(rejections)) > self._most_repairs:
             return bool(self._guarded and self._guarded(weights, source, target))
         if count:
-            self._repair(source, taps, target, doubts)
+            self._repair(source, taps, target, rejections)
         return True
 
     @property
@@ -129,6 +128,7 @@ class _Attempt:
 
     @functools.cached_property
     def _repair(self) -> waiting.Function:
-        doubts = Buffer("doubts", self._doubts.layout)
-        steps = Plan([cuda.repair(self._correlation, doubts, self._gpu, skips_zeros=True)])
-        return executor.build(steps, self._arguments | {"doubts": doubts.layout}, [], self._device)
+        rejections = Buffer("rejections", self._rejections.layout)
+        steps = Plan([cuda.repair(self._correlation, rejections, self._gpu, skips_zeros=True)])
+        arguments = self._arguments | {"rejections": rejections.layout}
+        return executor.build(steps, arguments, [], self._device)

@@ -39,12 +39,10 @@ def _span(width: int) -> int:
 
 def launch(stencil: Stencil, gain: float, weight: float, source: Buffer, target: Buffer) -> Launch:
     grid, width = stencil.grid, _width(stencil.grid)
-    strides = ((*each, grid.channels) for each in (grid.source, grid.target))
-    dimensions = list(zip(grid[:4], *strides, strict=True))
     if grid.cols.taps > 1:
-        (*outer, (axis, *along)), across = dimensions, grid.channels
+        (*outer, (axis, *along)), across = grid.strided_axes, grid.channels
     else:
-        (*outer, (axis, *along), _), across = dimensions, grid.line
+        (*outer, (axis, *along), _), across = grid.strided_axes, grid.line
     step = even_patch(axis.length, _span(width) - axis.taps + 1)
     counts = [each.length for each, *_ in outer] + [1] * (3 - len(outer))
     steps = [tuple(each) for _, *each in outer] + [(0, 0)] * (3 - len(outer))
