@@ -77,7 +77,7 @@ def _row(outcome: Outcome, reference: Outcome, settings: Settings) -> ModelRow:
         cold_start=found.get("cold_start"),
         errors=errors,
         eager_errors=eager_errors,
-        shares=kernels.shares(listed, found["time"]) if listed else {},
+        shares=kernels.shares(listed, found["time"]) if "kernels" in found else {},
         kernels=listed[:_LISTED_KERNELS],
         failure=failure,
     )
