@@ -11,7 +11,7 @@ from faltung.runtime.sizes import ceil_div
 from faltung.spectral.cuda import kernels
 from faltung.spectral.cuda.problem import Arrays, Correlation
 
-_RESIDENT_BLOCKS = 32  # of a multiprocessor
+_RESIDENT_BLOCKS = 32  # of a multiprocessor on Hopper
 _AXES = ("planes", "rows", "cols")
 
 
@@ -27,7 +27,7 @@ def repair(correlation: Correlation, rejections: Buffer, gpu: Gpu, skips_zeros: 
         kSumsSamples=correlation.sums_samples,
         kSkipsZeros=skips_zeros,
     )
-    arrays = _with_longest_rows(Arrays.of(correlation))
+    arrays = _permuted(Arrays.of(correlation))
     cols = arrays.target.cols.size
     runs_of_row = ceil_div(cols, WARP_SIZE)
     # Odd, or rejections at the same place of each row would all fall to a few blocks.
@@ -48,8 +48,8 @@ def repair(correlation: Correlation, rejections: Buffer, gpu: Gpu, skips_zeros: 
     )
 
 
-def _with_longest_rows(arrays: Arrays) -> Arrays:
-    """As the columns, it takes the axis along which a warp has the most products to share."""
+def _permuted(arrays: Arrays) -> Arrays:
+    """So that the columns are the axis along which a warp shares the most products."""
 
     def products(axis: str) -> int:
         results, taps = (getattr(each, axis).size for each in (arrays.target, arrays.weights))

@@ -60,7 +60,6 @@ struct Segment {
   bool stage(const Pointers& pointers, const Params& params, double cval, Place first, Place tap, int taps) {
     const int results = min(int(params.target.cols.size) - first.col, kWarpSize);
     bool has_products = false;
-    __syncthreads();
     for (int i = threadIdx.x; i < taps + results - 1; i += kWarpSize) {
       const Place place = {tap.sample, tap.channel, first.plane + tap.plane, first.row + tap.row, first.col + tap.col + i};
       values[i] = read_padded(pointers.source, params.source, place, cval);
@@ -87,15 +86,19 @@ inline double sum_window(const Pointers& pointers, const Params& params, double 
   const Array& filter = params.weights;
   const Index last_sample = kSumsSamples ? params.samples - 1 : first.sample;
   double sum = 0;
-  for (Place tap = first; tap.sample <= last_sample; ++tap.sample)
-  for (tap.plane = 0; tap.plane < filter.planes.size; ++tap.plane)
-  for (tap.row = 0; tap.row < filter.rows.size; ++tap.row)
-  for (tap.col = 0; tap.col < filter.cols.size; tap.col += kSegmentTaps) {
-    const int taps = min(int(filter.cols.size) - tap.col, kSegmentTaps);
-    if (!segment.stage(pointers, params, cval, first, tap, taps)) continue;
-    if (is_wanted) sum = segment.add_products(sum, taps);
-    const bool may_change = is_wanted && sum == sum;  // A NaN stays one.
-    if (!__syncthreads_or(may_change)) return sum;
+  for (Place tap = {first.sample, first.channel}; tap.sample <= last_sample; ++tap.sample) {
+    for (tap.plane = 0; tap.plane < filter.planes.size; ++tap.plane) {
+      for (tap.row = 0; tap.row < filter.rows.size; ++tap.row) {
+        for (tap.col = 0; tap.col < filter.cols.size; tap.col += kSegmentTaps) {
+          const int taps = min(int(filter.cols.size) - tap.col, kSegmentTaps);
+          if (!segment.stage(pointers, params, cval, first, tap, taps)) continue;
+          if (is_wanted) sum = segment.add_products(sum, taps);
+          // A NaN stays one. This barrier also keeps the segment until all have read it.
+          const bool may_change = is_wanted && sum == sum;
+          if (!__syncthreads_or(may_change)) return sum;
+        }
+      }
+    }
   }
   return sum;
 }

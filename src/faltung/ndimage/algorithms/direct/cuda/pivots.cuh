@@ -11,7 +11,7 @@ class Pivots {
   static constexpr int kCols = Cols::tile / Group::cols;
   Real values[kPlanes][kRows][kCols];
 
-  // Pivots would make NaN of an infinite weight. The host knows that of the taps that it passes.
+  // Pivots would make NaN of an infinite weight. For taps passed by value, the host turns them off.
   static bool are_zero(const Header& header) { return !kTapsByValue && !is_finite(header.gain); }
 
   Real of(Tap output) const {
