@@ -1,6 +1,7 @@
 """Hooks, a `__call__` of the class's own and replaced methods act as they do on the model."""
 
 import copy
+import functools
 import inspect
 
 import pytest
@@ -86,6 +87,46 @@ def test_every_way_in_follows_hooks_and_replacements(case):
     assert_all_ways_agree(copy.deepcopy(frozen), model, x)
 
 
+def halving(module, x):
+    return module.old_forward(x / 2)
+
+
+def wrap(module):
+    """As Accelerate attaches its hooks."""
+    module.old_forward = module.forward
+    module.forward = functools.update_wrapper(functools.partial(halving, module), module.forward)
+
+
+@pytest.mark.parametrize("name", ["whole", "partly", "hooked"])
+def test_a_wrapper_may_keep_the_old_method_on_the_module(name):
+    model, x = MODELS[name]().eval(), torch.randn(SHAPE)
+    frozen = faltung.freeze(model, x)
+    for each in (frozen, frozen.body, model, model.body):
+        wrap(each)
+    other = copy.deepcopy(frozen)
+    assert_same(frozen, model, x)
+    for each in (other, model):
+        nn.init.ones_(each.body.bias)
+    assert_same(other, model, x)
+
+
+@pytest.mark.parametrize("name", ["whole", "partly"])
+def test_apply_may_wrap_the_frozen_method(name):
+    model, x = MODELS[name]().eval(), torch.randn(SHAPE)
+    frozen = faltung.freeze(model, x)
+    assert_all_ways_agree(frozen.apply(wrap), model.apply(wrap), x)
+    with register_module_forward_hook(negate):
+        assert_all_ways_agree(frozen, model, x)
+
+
+def test_the_hook_of_a_converted_model_counts_as_none():
+    model = faltung.convert(nn.Sequential(conv()), channels_last=True)
+    frozen = faltung.freeze(model, x := torch.randn(SHAPE))
+    with frozen.register_forward_hook(negate), model.register_forward_hook(negate):
+        assert_same(frozen, model, x)
+        assert [fused_calls(each, x) for each in (frozen, frozen.forward)] == [1, 1]
+
+
 def test_a_hook_that_records_sees_each_call_and_costs_no_speed():
     frozen, results = faltung.freeze(conv(), x := torch.randn(SHAPE)), []
     with frozen.register_forward_hook(lambda _, __, y: results.append(y)):
@@ -99,6 +140,10 @@ def test_a_hook_reaches_a_frozen_method_that_calls_the_model():
     frozen = faltung.freeze(model.predict, x)
     with frozen.register_forward_hook(negate), model.register_forward_hook(negate):
         assert_all_ways_agree(frozen, model, x)
+    seen = []
+    with frozen.register_forward_pre_hook(lambda _, args: seen.extend(args)):
+        frozen.predict(x), frozen.predict(-x)
+    torch.testing.assert_close(seen, [x, -x])
     assert_all_ways_agree(frozen, model, x)
 
 
@@ -140,6 +185,10 @@ def test_global_hooks_are_never_captured(tmp_path):
     assert fused_calls(frozen, x) == 1
 
 
+def refuse_graphs(graph, _):
+    raise AssertionError(f"the compiler got into a frozen model: {graph}")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["whole", "hooked"])
 def test_a_loaded_model_is_one_module_with_hooks_of_its_own(name, tmp_path):
@@ -150,14 +199,21 @@ def test_a_loaded_model_is_one_module_with_hooks_of_its_own(name, tmp_path):
     other.register_forward_hook(negate)
     with register_module_forward_hook(lambda _, __, y: y + 1):
         torch.testing.assert_close([loaded(x), other(x)], [expected + 1, -expected - 1])
-    assert hasattr(loaded, "forward") == (name == "whole"), "the file has no forward without hooks"
+    torch.testing.assert_close(torch.compile(other, backend=refuse_graphs)(x), -expected)
+    if name == "hooked":
+        with pytest.raises(faltung.ArgumentError, match="has only the method __call__"):
+            loaded.forward(x)
 
 
 def test_what_lies_around_the_graphs_is_not_dropped(tmp_path):
-    frozen = faltung.freeze(conv(), x := torch.randn(SHAPE))
+    frozen = faltung.freeze(MODELS["whole"](), x := torch.randn(SHAPE))
 
     def assert_refused():
-        for use in (lambda: frozen.save(tmp_path / "model"), lambda: faltung.freeze(frozen, x)):
+        for use in (
+            lambda: frozen.save(tmp_path / "model"),
+            lambda: faltung.freeze(frozen, x),
+            lambda: faltung.freeze(frozen.predict, x),
+        ):
             with pytest.raises(faltung.ArgumentError, match="hooks of its own or a replaced"):
                 use()
 

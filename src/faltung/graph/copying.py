@@ -16,8 +16,13 @@ class Shared:
     """A module that copies of its owner share, since a copy of it would have to capture again."""
 
 
-def copy_of(model: nn.Module, shares_weights: bool = False) -> nn.Module:
-    """As `copy.deepcopy`, but hooks and lambdas get copies of what they have captured."""
+def copy_of(
+    model: nn.Module, shares_weights: bool = False, known: dict[int, Any] | None = None
+) -> nn.Module:
+    """As `copy.deepcopy`, but hooks and lambdas get copies of what they have captured.
+
+    `known` has copies that exist already, by the ids of their originals.
+    """
     weights = [*model.parameters(), *model.buffers()] if shares_weights else []
     copies: dict[int, Any] = {id(weight): weight for weight in weights}
     for place in state.places(model):
@@ -27,6 +32,7 @@ def copy_of(model: nn.Module, shares_weights: bool = False) -> nn.Module:
         elif isinstance(value, Tensor) and value.grad_fn:
             # Torch does not copy a tensor with a history, such as the old `weight_norm` leaves.
             copies[id(value)] = value.detach().clone()
+    copies |= known or {}
     result, done = copy.deepcopy(model, copies), 0
     _complete(result, model, copies)
     while fresh := list(itertools.islice(copies.items(), done, None)):

@@ -8,12 +8,12 @@ from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 from torch.types import Device
 from torch.utils.hooks import RemovableHandle
 
 from faltung.errors import ArgumentError
-from faltung.graph import hooks, saved, stand_ins
+from faltung.graph import hooks, parts, saved, stand_ins
+from faltung.graph.calling import Untraced, mention_autocast
 from faltung.graph.copying import Shared
 from faltung.graph.graphs import Rewrite
 from faltung.graph.inputs import PLAIN_TYPES, Inputs
@@ -21,13 +21,7 @@ from faltung.graph.methods import Options
 from faltung.graph.refusals import misuse
 from faltung.graph.stand_ins import StandIn
 from faltung.runtime import torch_compat
-from faltung.runtime.modes import is_traced
 from faltung.runtime.tensor_files import PathLike
-
-_AUTOCAST = (
-    "A frozen model ignores its caller's autocast. Cast its inputs to the type of its weights, or "
-    "cast the original to the type of its inputs and freeze that."
-)
 
 
 def freeze(
@@ -66,15 +60,17 @@ def freeze_with(
     if isinstance(module, Frozen):
         if isinstance(module._stand_in, saved.Loaded):
             raise ArgumentError("model is frozen already, and one that was loaded cannot capture")
-        module._refuse_additions("frozen again")
         module = module._stand_in.model
+    # Other methods of a `Frozen` are bound to its model, so that is where additions show.
+    if hooks.has_added(module) or parts.has_replacement(module):
+        raise _additions("frozen again")
     if method == "__call__" and hooks.call_is_forward(module):
         method = "forward"
     options = Options(cuda_graph, rewrite)
     try:
         return Frozen(stand_ins.of(module, examples._replace(method=method), options))
     except ArgumentError as error:
-        _mention_autocast(error, examples.tensors)
+        mention_autocast(error, examples.tensors)
         raise
 
 
@@ -124,7 +120,9 @@ class Frozen(torch_compat.Castable, Shared):
         ...     Frozen.load(path)(torch.randn(5, 3)).shape
         torch.Size([5, 8])
         """
-        self._refuse_additions("saved")
+        method = vars(self)[self._stand_in.method]
+        if hooks.has_added(self._stand_in.model) or not self._is_frozen_method(method):
+            raise _additions("saved")
         self._stand_in.save(path)
 
     @classmethod
@@ -151,9 +149,16 @@ class Frozen(torch_compat.Castable, Shared):
         method, model = self._stand_in.method, self._stand_in.model
         if method == "__call__" or (method == "forward" and hooks.call_is_forward(model)):
             return vars(self)[method](*args, **kwargs)
+        if method == "forward":
+            return Untraced(self._call_around_forward)(*args, **kwargs)
         self._stand_in.expose()
-        with stand_ins.inference() if method == "forward" else contextlib.nullcontext():
-            return model(*args, **kwargs)
+        return model(*args, **kwargs)
+
+    def _call_around_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The model's hooks and `__call__` run in Python, and meet the frozen `forward`."""
+        self._stand_in.expose()
+        with stand_ins.inference():
+            return self._stand_in.model(*args, **kwargs)
 
     def register_forward_pre_hook(self, hook: Any, **options: Any) -> RemovableHandle:
         """As `nn.Module`'s. The hook runs at each call of the model, which is its `module`."""
@@ -174,8 +179,9 @@ class Frozen(torch_compat.Castable, Shared):
                 f"the model writes {name} when it runs, which a frozen model does not; "
                 "have the model return it"
             )
-        is_absent = name == "forward" or not hasattr(stand_in.model, name)
-        if isinstance(stand_in, saved.Loaded) and is_absent:
+        if isinstance(stand_in, saved.Loaded) and name == "forward":
+            return stand_in.refuse_forward  # `torch.compile` expects every module to have one.
+        if isinstance(stand_in, saved.Loaded) and not hasattr(stand_in.model, name):
             raise AttributeError(
                 f"a loaded model has no {name}, but only the method {stand_in.method} and those "
                 "public attributes of the original that are plain data"
@@ -231,7 +237,8 @@ class Frozen(torch_compat.Castable, Shared):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """The copy is changed on its own, so it captures again at its first call."""
-        result = memo[id(self)] = type(self)(stand_ins.copied(self._stand_in))
+        result = memo[id(self)] = type(self)(copy.copy(self._stand_in))
+        stand_ins.give_own_model(result._stand_in, {id(self): result})
         others = {name: value for name, value in vars(self).items() if name != "_stand_in"}
         vars(result).update(copy.deepcopy(others, memo))
         setattr(result, self._stand_in.method, vars(result)[self._stand_in.method])
@@ -239,15 +246,6 @@ class Frozen(torch_compat.Castable, Shared):
 
     def _is_frozen_method(self, value: Any) -> bool:
         return isinstance(value, _FrozenCall) and value.__self__ is self
-
-    def _refuse_additions(self, what: str) -> None:
-        """They lie around the graphs, so a file or another frozen model would lack them."""
-        method = self._stand_in.method
-        if hooks.has_added(self._stand_in.model) or not self._is_frozen_method(vars(self)[method]):
-            raise misuse(
-                f"{what} with hooks of its own or a replaced {method}",
-                "remove them, or give them to the original and freeze that",
-            )
 
     def _cast(self, fn: Callable[[Tensor], Tensor], recurse: bool) -> Self:
         """Fine where it changes nothing."""
@@ -263,33 +261,18 @@ class Frozen(torch_compat.Castable, Shared):
         raise misuse("pickled", remedy)
 
 
-class _FrozenCall:
+class _FrozenCall(Untraced):
     """The frozen method, which looks like one that is bound."""
 
     def __init__(self, frozen: Frozen, stand_in: StandIn) -> None:
-        self.__self__, self.__name__, self._call = frozen, stand_in.method, stand_in.call
+        super().__init__(stand_in.call)
+        self.__self__, self.__name__ = frozen, stand_in.method
         with contextlib.suppress(AttributeError, ValueError):  # Pipelines ask what it takes.
             self.__signature__ = inspect.signature(getattr(stand_in.model, stand_in.method))
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or torch_compat.frame_hook():
-            return self._run_between_graphs(args, kwargs)
-        return self._run(args, kwargs)
-
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if is_traced():
-            raise misuse("traced, exported or transformed", "use the original for that")
-        try:
-            return self._call(args, kwargs)
-        except (ArgumentError, RuntimeError) as error:
-            _mention_autocast(error, torch_compat.tree_leaves((args, kwargs)))
-            raise
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_FrozenCall":
         frozen = copy.deepcopy(self.__self__, memo)
         return _FrozenCall(frozen, frozen._stand_in)
-
-    _run_between_graphs = torch_compat.never_compiled(_run)  # Its first call imports the compiler.
 
 
 def module_and_method(model: Any) -> tuple[nn.Module, str]:
@@ -306,6 +289,12 @@ def module_and_method(model: Any) -> tuple[nn.Module, str]:
                 return module, name
     kind = type(model).__name__
     raise ArgumentError(f"model must be a torch.nn.Module or a method of one, not {kind}")
+
+
+def _additions(use: str) -> ArgumentError:
+    """They lie around the graphs, so a file or another frozen model would lack them."""
+    remedy = "remove them, or give them to the original and freeze that"
+    return misuse(f"{use} with hooks of its own or a replaced method", remedy)
 
 
 def _add_originals_state(frozen: Frozen, destination: Any, prefix: str, _: Any) -> None:
@@ -336,10 +325,3 @@ def _is_same(given: Any, own: Any) -> bool:
         return bool(given == own)
     except (RuntimeError, ValueError):  # It holds tensors or arrays.
         return False
-
-
-def _mention_autocast(error: Exception, inputs: list[Any]) -> None:
-    """Under autocast the model itself would take them, which makes its failure a riddle."""
-    has_16_bits = any(getattr(x, "dtype", None) in (torch.float16, torch.bfloat16) for x in inputs)
-    if has_16_bits and torch_compat.any_autocast() and "type" in str(error):
-        error.add_note(_AUTOCAST)

@@ -12,6 +12,8 @@ from torch import fx, nn
 from faltung.graph import state
 from faltung.runtime import torch_compat
 
+_CHANNELS_LAST = "faltung.nn.channels_last"  # which this package may not import
+
 
 class Added(state.Opaque):
     """A hook that a `Frozen` was given. What it records is no state of the model's."""
@@ -34,15 +36,21 @@ class Unhooked(nn.Module):
 
 
 def has_added(module: nn.Module) -> bool:
-    return any(isinstance(hook, Added) for hook in torch_compat.forward_hooks(module))
+    return any(isinstance(hook, Added) for hook in _hooks(module))
 
 
 def has_own(module: nn.Module) -> bool:
-    return any(not isinstance(hook, Added) for hook in torch_compat.forward_hooks(module))
+    return any(not isinstance(hook, Added) for hook in _hooks(module))
 
 
 def call_is_forward(module: nn.Module) -> bool:
     """The `__call__` of torch.fx only improves error messages."""
     is_torchs = type(module).__call__ is nn.Module.__call__ or isinstance(module, fx.GraphModule)
-    has_hooks = torch_compat.has_forward_hooks(module) or torch_compat.any_global_forward_hooks()
-    return is_torchs and not has_hooks
+    has_hooks = torch_compat.has_forward_hooks(module) and _hooks(module)
+    return is_torchs and not (has_hooks or torch_compat.any_global_forward_hooks())
+
+
+def _hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """Without that of `convert(channels_last=True)`, which only improves error messages."""
+    found = torch_compat.forward_hooks(module)
+    return [hook for hook in found if getattr(hook, "__module__", None) != _CHANNELS_LAST]

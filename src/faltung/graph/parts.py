@@ -17,6 +17,7 @@ from faltung.graph import hooks, report, state
 from faltung.graph.checked import Checked
 from faltung.graph.inputs import Inputs
 from faltung.graph.methods import FrozenMethod, Options
+from faltung.graph.refusals import misuse
 from faltung.graph.runs import checking
 from faltung.runtime import torch_compat
 from faltung.runtime.modes import is_traced
@@ -26,6 +27,9 @@ _MOST_RESTARTS = 4  # A module that changes more often is taken to change with e
 
 class Part(state.Opaque):
     """Freezes `module`'s method `name` at its first call."""
+
+    # `functools.wraps` would copy these from the `__dict__` to the wrapper.
+    __slots__ = ("frozen", "has_given_up", "options", "replacement", "table")
 
     def __init__(self, module: nn.Module, name: str, options: Options) -> None:
         self.__self__, self.__name__ = module, name  # as a bound method has
@@ -38,8 +42,11 @@ class Part(state.Opaque):
     @torch_compat.never_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.replacement:
+            if self._is_displaced():
+                use = f"run with its {self.__name__} replaced both on it and on its inner model"
+                raise misuse(use, "replace it in one place")
             return self.replacement(*args, **kwargs)
-        if self.has_given_up or self._must_be_eager():
+        if self.has_given_up or self._is_displaced() or self._must_be_eager():
             return self.__wrapped__(*args, **kwargs)
         try:
             inputs = Inputs.of(args, kwargs, self.__name__)
@@ -53,10 +60,21 @@ class Part(state.Opaque):
         self.has_given_up, self.frozen, self.table = True, None, None
         return result
 
+    def unfrozen(self) -> Callable[..., Any]:
+        """The module's method as it is now, in torch."""
+        return getattr(self.__self__, self.__name__) if self._is_displaced() else self.__wrapped__
+
+    def _is_displaced(self) -> bool:
+        """By a wrapper, say, which a capture of the module's method would apply a second time."""
+        return vars(self.__self__).get(self.__name__) is not self
+
     def _must_be_eager(self) -> bool:
-        """A module's own hooks often write to it at each call, as the old `weight_norm` does."""
-        is_hooked = self.__name__ == "forward" and hooks.has_own(self.__self__)
-        if is_hooked or torch_compat.any_global_forward_hooks():
+        """A module's own hooks often write to it before `forward`, as the old `weight_norm` does.
+
+        Another method may call the module, and its graph would then swallow the added hooks.
+        """
+        has_hooks = hooks.has_own if self.__name__ == "forward" else hooks.has_added
+        if has_hooks(self.__self__) or torch_compat.any_global_forward_hooks():
             return True
         return torch.is_grad_enabled() or torch_compat.any_autocast() or is_traced()
 
@@ -85,6 +103,10 @@ def install(module: nn.Module, name: str, options: Options) -> Part:
     if not isinstance(vars(module).get(name), Part):
         vars(module)[name] = Part(module, name, options)
     return vars(module)[name]
+
+
+def has_replacement(module: nn.Module) -> bool:
+    return any(isinstance(each, Part) and each.replacement for each in vars(module).values())
 
 
 def carry_over(original: nn.Module, copied: nn.Module) -> None:

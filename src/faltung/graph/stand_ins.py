@@ -1,7 +1,6 @@
 """What stands behind a `Frozen`: a copy of the model, with one method wholly or partly frozen."""
 
 import contextlib
-import copy
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -10,7 +9,7 @@ import torch
 from torch import nn
 
 from faltung.errors import ArgumentError
-from faltung.graph import eager, hooks, parts, refusals, report, saved
+from faltung.graph import eager, hooks, parts, refusals, report, saved, state
 from faltung.graph.copying import copy_of
 from faltung.graph.inputs import Inputs
 from faltung.graph.methods import FrozenMethod, Options
@@ -64,13 +63,12 @@ def of(original: nn.Module, examples: Inputs, options: Options) -> StandIn:
             raise
 
 
-def copied(stand_in: StandIn) -> StandIn:
-    """One that no change to the first reaches."""
+def give_own_model(stand_in: StandIn, known: dict[int, Any]) -> None:
+    """To a shallow copy, so that no change to the first reaches it. `known` is as for `copy_of`."""
     with checking():
-        result, model = copy.copy(stand_in), copy_of(stand_in.model)
+        model = copy_of(stand_in.model, known=known)
         parts.carry_over(stand_in.model, model)
-        result.move_to(model)
-    return result
+        stand_in.move_to(model)
 
 
 @contextlib.contextmanager
@@ -80,7 +78,7 @@ def inference() -> Iterator[None]:
         yield
 
 
-class _Whole:
+class _Whole(state.Opaque):
     """The method runs as graphs. To the model's other methods it is a part."""
 
     def __init__(self, model: nn.Module, examples: Inputs, options: Options) -> None:
@@ -100,11 +98,12 @@ class _Whole:
         self._restarts, self._hooked = 0, _hooked(model)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        has_added_hooks = self.method == "__call__" and hooks.has_added(self.model)
+        # Any method but `forward` may call the model, and a graph would swallow those hooks.
+        has_added_hooks = self.method != "forward" and hooks.has_added(self.model)
         if has_added_hooks or torch_compat.any_global_forward_hooks():
             self.expose()
             with inference():
-                return self._part.__wrapped__(*args, **kwargs)
+                return self._part.unfrozen()(*args, **kwargs)
         runs, inputs = self._frozen.runs, Inputs.of(args, kwargs, self.method)
         result = runs(inputs)
         if self._restarts != self._frozen.restarts:
@@ -135,7 +134,7 @@ class _Whole:
         saved.write(self._frozen.graphs, self._frozen.calls, path)
 
 
-class _Partial:
+class _Partial(state.Opaque):
     """The method's own Python runs, and calls the parts."""
 
     def __init__(
@@ -151,7 +150,7 @@ class _Partial:
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with inference():
-            return self._part.__wrapped__(*args, **kwargs)
+            return self._part.unfrozen()(*args, **kwargs)
 
     def replace(self, method: Callable[..., Any] | None) -> None:
         self._part.replacement = method

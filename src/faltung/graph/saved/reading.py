@@ -58,7 +58,7 @@ class Loaded(Opaque):
         if is_special or not self.method.isidentifier():
             raise ValueError(self.method)
         attributes = {name: decode(value) for name, value in header["attributes"].items()}
-        self.move_to(_Attributes(self.method, attributes, decode(header["weights"])))
+        self.move_to(_Attributes(attributes, decode(header["weights"])))
         names, defaults = decode(header["parameters"])
         self._signature = Parameters(list(map(str, names)), dict(**defaults))
         self._graphs = [_SavedGraph(entry, self._tensors, decode) for entry in header["graphs"]]
@@ -78,8 +78,11 @@ class Loaded(Opaque):
         return run(*args, **kwargs)
 
     def replace(self, method: Callable[..., Any] | None) -> None:
-        if self.method in ("forward", "__call__"):
-            vars(self.model)["forward"] = method or self._run
+        is_callable = self.method in ("forward", "__call__")
+        vars(self.model)["forward"] = (method or self._run) if is_callable else self.refuse_forward
+
+    def refuse_forward(self, *_: Any, **__: Any) -> NoReturn:
+        raise ArgumentError(f"the loaded model has only the method {self.method}; call that")
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._runs(Inputs.of(args, kwargs, self.method))
@@ -207,16 +210,12 @@ class _SavedGraph:
 class _Attributes(nn.Module):
     """The model's plain attributes, and an empty buffer for each kind of weight that it had."""
 
-    def __init__(self, method: str, attributes: dict[str, Any], weights: list[Any]) -> None:
+    def __init__(self, attributes: dict[str, Any], weights: list[Any]) -> None:
         super().__init__()
         for index, (dtype, device) in enumerate(weights):
             empty = torch.empty(0, dtype=dtype, device=device)
             self.register_buffer(f"_weights_{index}", empty, persistent=False)
-        self._method = method
         vars(self).update({name: x for name, x in attributes.items() if not hasattr(self, name)})
-
-    def forward(self, *_: Any, **__: Any) -> NoReturn:
-        raise ArgumentError(f"the loaded model has only the method {self._method}; call that")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self):
