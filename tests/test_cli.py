@@ -73,6 +73,45 @@ def test_bench_filters_cases(run, device):
     assert titles == ["convnext-dw7-14", "binary-first"]
 
 
+@pytest.fixture
+def without_peers(monkeypatch):
+    for module in ("cupy", "cv2", "scipy", "timm"):
+        monkeypatch.setitem(sys.modules, module, None)
+
+
+@pytest.mark.usefixtures("without_peers")
+def test_bench_leaves_out_what_has_no_peer(run):
+    cases = "--case hyena* --case fftconvolve* --case resnet18* --case 1080p* --case binary-first"
+    code, output = run(f"bench --device cpu --quick {cases}")
+    assert code == 0
+    advice = "is not installed; pip install 'faltung[bench]' brings it"
+    assert output.splitlines()[:3] == [
+        f"Leaving out part of fft: scipy {advice}",
+        f"Leaving out nets: timm {advice}",
+        f"Leaving out filter: cv2 {advice}",
+    ]
+    titles = [line.split(":")[0] for line in output.splitlines()[3:] if ": " in line]
+    assert titles == ["hyena-2048", "binary-first"]
+
+
+@pytest.mark.usefixtures("without_peers")
+@pytest.mark.parametrize(
+    ("line", "module"),
+    [("fft", "scipy"), ("nets", "timm"), ("filter", "cv2"), ("--case patches*", "scipy")],
+)
+def test_bench_fails_at_once_without_the_peer_that_was_asked_for(run, line, module):
+    message = f"faltung: {module} is not installed; pip install 'faltung[bench]' brings it"
+    assert run(f"bench --device cpu {line}") == (message, "")
+
+
+@pytest.mark.usefixtures("without_peers")
+def test_bench_names_the_cupy_for_torchs_cuda(run, monkeypatch):
+    monkeypatch.setattr("faltung.cli.terminal.resolve", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    message = "faltung: cupy is not installed; pip install cupy-cuda13x brings it"
+    assert run("bench filter") == (message, "")
+
+
 def test_a_wrong_result_has_no_time(run, monkeypatch, tmp_path):
     real = faltung.conv.functional.call
     monkeypatch.setattr(

@@ -26,11 +26,15 @@ def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
     return value
 
 
+def not_installed(module: str | None, requirement: str) -> ModuleNotFoundError:
+    message = f"{module} is not installed; pip install {requirement} brings it"
+    return ModuleNotFoundError(message, name=module)
+
+
 @contextlib.contextmanager
 def needing_extra(extra: str) -> Iterator[None]:
     """Around the import of an optional package: says how to install it."""
     try:
         yield
     except ModuleNotFoundError as error:
-        message = f"{error.name} is not installed; pip install 'faltung[{extra}]' brings it"
-        raise ModuleNotFoundError(message, name=error.name) from error
+        raise not_installed(error.name, f"'faltung[{extra}]'") from error

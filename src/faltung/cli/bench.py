@@ -1,9 +1,11 @@
 """`faltung bench`"""
 
+import collections
 import dataclasses
 import enum
 import fnmatch
 import functools
+import importlib.util
 import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -38,7 +40,7 @@ from faltung.bench.models import tasks as model_tasks
 from faltung.bench.results import Row, Settings, Task
 from faltung.cli import bench_models, terminal
 from faltung.cli.terminal import DeviceOption, Dtype, duration, parse_shape
-from faltung.errors import ArgumentError
+from faltung.errors import ArgumentError, not_installed
 from faltung.ndimage.problem import MOST_HOST_TAPS
 from faltung.runtime import files
 
@@ -177,7 +179,7 @@ def bench(
     else:
         names = [family] if family else list(_TASKS)
         tasks = [task._replace(family=name) for name in names for task in _TASKS[name](settings)]
-    tasks = _matching(tasks, case or ["*"])
+    tasks = _with_peers(_matching(tasks, case or ["*"]), settings, may_leave_out=family is None)
 
     described = _introduce(settings)
     rows: list[Row] = []
@@ -277,6 +279,30 @@ def _matching(tasks: Sequence[Named], patterns: Sequence[str]) -> list[Named]:
         if not fnmatch.filter(names, pattern):
             raise ArgumentError(f"--case {pattern!r} matches none of {', '.join(names)}")
     return [task for task in tasks if any(fnmatch.fnmatch(task.name, p) for p in patterns)]
+
+
+def _with_peers(tasks: list[Task], settings: Settings, may_leave_out: bool) -> list[Task]:
+    """Those whose peers are installed. It is an error if that leaves none."""
+    missing = {task: error for task in tasks if (error := _missing_peer(task, settings))}
+    if missing and (not may_leave_out or len(missing) == len(tasks)):
+        raise next(iter(missing.values()))
+    for family, count in collections.Counter(task.family for task in missing).items():
+        error = next(missing[task] for task in missing if task.family == family)
+        is_whole = count == sum(task.family == family for task in tasks)
+        print(f"Leaving out {family if is_whole else f'part of {family}'}: {error}")
+    return [task for task in tasks if task not in missing]
+
+
+def _missing_peer(task: Task, settings: Settings) -> ModuleNotFoundError | None:
+    requirement = "'faltung[bench]'"
+    if task.family == "filter" and settings.device.type == "cuda":
+        modules, requirement = ["cupy"], f"cupy-cuda{str(torch.version.cuda).split('.')[0]}x"
+    elif task.name.startswith(("fftconvolve", "patches")):
+        modules = ["scipy"]
+    else:
+        modules = {"filter": ["cv2", "scipy"], "nets": ["timm"]}.get(task.family, [])
+    absent = [module for module in modules if not importlib.util.find_spec(module)]
+    return not_installed(absent[0], requirement) if absent else None
 
 
 def _measure(tasks: list[Task], family: str) -> Iterator[list[Row]]:
