@@ -16,7 +16,7 @@ from faltung.runtime import disk_cache
 def test_every_kind_passes(run, device):
     kinds = verify.kinds(torch.device(device))
     code, output = run(f"verify --count {2 * len(kinds)} --device {device}")
-    assert code == 0
+    assert code == 0, output
     counts = [line.split() for line in output.splitlines()[3:] if line]
     assert counts == [[kind, "2", "0"] for kind in kinds]
 

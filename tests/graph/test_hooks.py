@@ -172,6 +172,13 @@ def test_a_submodule_with_a_call_of_its_own_is_frozen_inside_it():
     assert "frozen submodules: body\n" in repr(frozen)
 
 
+def test_a_forward_that_would_miss_what_its_hooks_write_is_refused():
+    model, x = nn.utils.spectral_norm(conv()).eval(), torch.randn(SHAPE)
+    assert_same(frozen := faltung.freeze(model, x), model, x)
+    with pytest.raises(faltung.ArgumentError, match="the model's calls write weight"):
+        frozen.forward(x)
+
+
 def test_global_hooks_are_never_captured(tmp_path):
     frozen = faltung.freeze(model := conv(), x := torch.randn(SHAPE))
     with FlopCounterMode(display=False) as counter:

@@ -45,6 +45,8 @@ def copy_of(
                         place.put(_copied(place.value, copies))
     for module in result.modules():
         _drop_bound_methods(module)
+        if isinstance(module, nn.RNNBase) and not shares_weights:
+            module.flatten_parameters()  # cuDNN wants them in one block, which a copy has lost.
         if (original := torch_compat.uncompiled(module)) is not None:  # A check compiles nothing.
             vars(module)["forward"] = original
     return result

@@ -179,8 +179,8 @@ class Frozen(torch_compat.Castable, Shared):
                 f"the model writes {name} when it runs, which a frozen model does not; "
                 "have the model return it"
             )
-        if isinstance(stand_in, saved.Loaded) and name == "forward":
-            return stand_in.refuse_forward  # `torch.compile` expects every module to have one.
+        if name == "forward" and (substitute := stand_in.instead_of_forward()):
+            return substitute  # `torch.compile` expects every module to have a `forward`.
         if isinstance(stand_in, saved.Loaded) and not hasattr(stand_in.model, name):
             raise AttributeError(
                 f"a loaded model has no {name}, but only the method {stand_in.method} and those "

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import nn
@@ -45,6 +45,9 @@ class StandIn(Protocol):
 
     def is_record(self, name: str) -> bool:
         """Whether the model's method writes that attribute, which the frozen one does not."""
+
+    def instead_of_forward(self) -> Callable[..., NoReturn] | None:
+        """What raises an error, if the model's `forward` is not frozen and cannot be used alone."""
 
     def save(self, path: PathLike) -> None: ...
 
@@ -123,6 +126,16 @@ class _Whole(state.Opaque):
     def is_record(self, name: str) -> bool:
         return name in self._frozen.graphs.records
 
+    def instead_of_forward(self) -> Callable[..., NoReturn] | None:
+        """It may read what the hooks write, such as the `weight` of the old `spectral_norm`."""
+        records = sorted(self._frozen.graphs.records)
+
+        def refuse(*_: Any, **__: Any) -> NoReturn:
+            use = f"run by its forward alone, since the model's calls write {records[0]}"
+            raise refusals.misuse(use, "call it as a whole")
+
+        return refuse if self.method == "__call__" and records else None
+
     def save(self, path: PathLike) -> None:
         _refuse_global_hooks()
         if self.method == "forward" and not hooks.call_is_forward(self.model):
@@ -161,6 +174,9 @@ class _Partial(state.Opaque):
     def is_record(self, name: str) -> bool:
         return False
 
+    def instead_of_forward(self) -> None:
+        """The model's hooks run, so its `forward` finds what they have written."""
+
     def save(self, path: PathLike) -> None:
         raise refusals.misuse(
             f"saved while it needs the model's Python, and this one {self._reason}",
@@ -184,9 +200,6 @@ def _copy_for_inference(original: nn.Module) -> nn.Module:
     except Exception as error:
         raise refusals.refusal(original, "cannot be copied", error) from error
     model.eval()
-    for module in model.modules():
-        if isinstance(module, nn.RNNBase):  # cuDNN wants the weights of a copy in one block again.
-            module.flatten_parameters()
     parts.carry_over(original, model)
     return model
 

@@ -79,9 +79,9 @@ class Loaded(Opaque):
 
     def replace(self, method: Callable[..., Any] | None) -> None:
         is_callable = self.method in ("forward", "__call__")
-        vars(self.model)["forward"] = (method or self._run) if is_callable else self.refuse_forward
+        vars(self.model)["forward"] = (method or self._run) if is_callable else self._refuse_forward
 
-    def refuse_forward(self, *_: Any, **__: Any) -> NoReturn:
+    def _refuse_forward(self, *_: Any, **__: Any) -> NoReturn:
         raise ArgumentError(f"the loaded model has only the method {self.method}; call that")
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -96,6 +96,9 @@ class Loaded(Opaque):
 
     def is_record(self, name: str) -> bool:
         return False
+
+    def instead_of_forward(self) -> Callable[..., NoReturn]:
+        return self._refuse_forward
 
     def save(self, path: PathLike) -> None:
         FORMAT.write(path, self._tensors, self._header)

@@ -18,7 +18,8 @@ from faltung.runtime.layout import Operand, Shape
 from faltung.runtime.plan import Buffer, Plan
 from faltung.spectral import cuda
 
-# Nanoseconds on an H200: of a call, of a point of the transforms, and of a product in a repair.
+# Nanoseconds on an H200: of a call, of a point of the transforms, and of a product in the repair
+# of an isolated sum. Neighbouring sums share that time.
 _CALL, _POINT, _REPAIRED_PRODUCT = 1e5, 0.025, 0.04
 _Dimension = tuple[Axis, int, int]  # with its strides in the source and the target
 
