@@ -23,6 +23,14 @@ CASES = [
 each_case = pytest.mark.parametrize("case", CASES, ids=str)
 
 
+def test_torchs_functions_take_a_bias_without_a_weight(device):
+    x = torch.randn(2, 4, 5, dtype=torch.float64, device=device)
+    bias = x.new_zeros(4, requires_grad=True)
+    by_batch = faltung.batch_norm(x, None, None, bias=bias, training=True)
+    for y in (by_batch, faltung.instance_norm(x, bias=bias), faltung.group_norm(x, 2, bias=bias)):
+        assert torch.autograd.grad(y.sum(), bias)[0].tolist() == [10] * 4
+
+
 def public(norm, x, weight, bias, running_mean, running_var, residual):
     fused = {"residual": residual, "activation": norm.activation}
     if norm.kind == "group":

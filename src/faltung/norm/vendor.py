@@ -32,6 +32,8 @@ def run(norm: Norm, input: Tensor, *others: Any) -> Tensor:
 
 
 def function(norm: Norm, input: Tensor, weight: Any, bias: Any, *running: Any) -> Tensor:
+    if weight is None and bias is not None:  # Torch 2.11 on a GPU cannot differentiate that.
+        weight = torch.ones_like(bias)
     if norm.kind == Kind.GROUP:
         return torch.group_norm(input, norm.groups, weight, bias, norm.eps)
     torchs: Any = F.batch_norm if norm.kind == Kind.BATCH else F.instance_norm
