@@ -425,3 +425,10 @@ def test_an_input_that_is_scratch_must_not_be_given_twice():
     assert_same(frozen, model, input, input.clone())
     with pytest.raises(faltung.ArgumentError, match=r"gives another result.*one tensor"):
         frozen(input, input)
+
+
+@pytest.mark.filterwarnings("error:RNN module weights")
+def test_a_recurrent_layer_keeps_no_state_and_has_its_weights_in_one_block(device):
+    model = Network(lambda m, x: m.lstm(m.conv(x).flatten(2))[0], conv=conv(), lstm=nn.LSTM(64, 8))
+    model, x = model.to(device).eval(), torch.randn(SHAPE, device=device)
+    assert_same(faltung.freeze(model, x), model, x, limit=5e-3)

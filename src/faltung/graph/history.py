@@ -22,7 +22,7 @@ from faltung.graph.copying import copy_of
 from faltung.graph.eager import Eager
 from faltung.graph.inputs import Inputs
 from faltung.graph.randomness import Mode
-from faltung.runtime.torch_compat import has_storage, tree_leaves, version
+from faltung.runtime.torch_compat import has_storage, schema, tree_leaves, version
 
 _MOST_NAMES = 3
 _OVERWRITES = ("copy_", "fill_", "zero_")
@@ -123,8 +123,16 @@ class _Taint(Mode):
             regions = self._regions.get(storage := tensor.untyped_storage(), set())
             regions -= set(regions) if tensor.nbytes == storage.nbytes() else {_region(tensor)}
         if is_tainted:
-            self.add(result)
+            self.add(_written(op, args, result))
         return result
+
+
+def _written(op: Any, args: Any, result: Any) -> list[Tensor]:
+    """A result may be an argument as it was. cuDNN's recurrent layers so return their weights."""
+    if getattr(schema(op), "is_mutable", True):
+        return _tensors(result)
+    given = {tensor.untyped_storage() for tensor in _tensors(args)}
+    return [tensor for tensor in _tensors(result) if tensor.untyped_storage() not in given]
 
 
 def _region(tensor: Tensor) -> object:
