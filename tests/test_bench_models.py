@@ -1,6 +1,7 @@
 """`faltung bench models`: its order of jobs, its checks, and its processes."""
 
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -61,6 +62,14 @@ def test_jobs_past_the_time_limit_fail():
     outcomes = list(processes.run(jobs, CPU, most_at_once=1, seconds=0.1))
     assert [outcome.job for outcome in outcomes] == jobs
     assert all(outcome.failure.endswith("The time limit was reached.") for outcome in outcomes)
+
+
+def test_no_job_overtakes_one_that_waits_for_memory(monkeypatch):
+    jobs = [Job(SMALL._replace(gigabytes=n), "eager", "last") for n in (4, 8, 1)]
+    monkeypatch.setattr(processes, "_free_gigabytes", lambda _: 10)
+    with mock.patch.object(processes, "_Process", wraps=processes._Process) as start:
+        list(processes.run(jobs, CPU, 3, seconds=0.1, program=["-c", "import time; time.sleep(9)"]))
+    assert [call.args[1] for call in start.call_args_list] == jobs[:1]
 
 
 @pytest.mark.slow

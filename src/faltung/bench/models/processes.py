@@ -103,11 +103,10 @@ def run(
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         try:
             while (waiting or pool.running) and time.monotonic() < deadline:
-                for job in list(waiting):
-                    if len(pool.running) < most_at_once and pool.has_room(job, memory):
-                        waiting.remove(job)
-                        place = Path(tempfile.mkdtemp(dir=folder))
-                        pool.running.append(_Process(program, job, settings, place))
+                # In order, or small jobs would keep a large one, such as a reference, waiting.
+                while waiting and pool.has_room(waiting[0], most_at_once, memory):
+                    place = Path(tempfile.mkdtemp(dir=folder))
+                    pool.running.append(_Process(program, waiting.pop(0), settings, place))
                 yield from pool.serve()
             for process in pool.running:
                 process.signal(signal.SIGTERM)
@@ -130,10 +129,10 @@ class _Pool:
         self._suspended_seconds = 0.0
         self._starts: dict[_Process, float] = {}
 
-    def has_room(self, job: Job, gigabytes: float) -> bool:
+    def has_room(self, job: Job, most_at_once: int, gigabytes: float) -> bool:
         jobs = [job, *(process.outcome.job for process in self.running)]
         needed = sum(each.gigabytes + _CONTEXT_GIGABYTES for each in jobs)
-        return not self.running or needed <= gigabytes
+        return not self.running or (len(jobs) <= most_at_once and needed <= gigabytes)
 
     def serve(self) -> Iterator[Outcome]:
         """Answers the messages of the next second. Gives the outcomes of the jobs that end."""
