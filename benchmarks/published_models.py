@@ -1,6 +1,7 @@
 """The tables of published models, from runs of real_models.py."""
 
 import json
+import statistics
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,8 +14,10 @@ DEVICES = ("GPU", "CPU")
 NOTES = {
     "GPU": """\
 Convolutions are TF32, as by default. The host was a slow virtual machine, so the smaller models
-wait for Python, and what `enable` and `convert` add to each call shows. Encodec's row is from
-another run, on a faster host. Its difference is probably a code that flips in its quantizer.
+wait for Python, and what `enable` and `convert` add to each call shows. Encodec's times vary
+much, so they are medians of three runs, and of two for `freeze`. Its difference comes from a few
+codes that TF32's rounding flips in its quantizer, as it also does between eager runs with and
+without TF32. `freeze` refuses Mamba where transformers has it return a cache object.
 """,
     "CPU": """\
 Under `compile`, Dynamo breaks Encodec's graph, and leaves most of its layers to eager torch.
@@ -25,6 +28,14 @@ Under `compile`, Dynamo breaks Encodec's graph, and leaves most of its layers to
 
 def _record(device: str) -> dict[str, Any]:
     return json.loads((RESULTS / f"real-models-{device.lower()}.json").read_text())
+
+
+def _runs(row: dict[str, Any]) -> list[dict[str, float]]:
+    return [row["times"], *row.get("repeats", ())]
+
+
+def _speedup(row: dict[str, Any], route: str) -> float:
+    return statistics.median(run["torch"] / run[route] for run in _runs(row) if route in run)
 
 
 def section(device: str) -> Iterator[str]:
@@ -44,8 +55,9 @@ def section(device: str) -> Iterator[str]:
             lines.append([name, *[""] * (5 + len(seeing) + len(routes))])
             continue
         counts = (row["convolutions"], *(row["reached"].get(r, "") for r in seeing), row["ours"])
-        speedups = (f"{times['torch'] / times[r]:.2f}x" if r in times else "" for r in routes)
-        figures = [duration(times["torch"]), *speedups, f"{row['difference']:.0e}"]
+        speedups = (f"{_speedup(row, r):.2f}x" if r in times else "" for r in routes)
+        eager = statistics.median(run["torch"] for run in _runs(row))
+        figures = [duration(eager), *speedups, f"{row['difference']:.0e}"]
         lines.append([name, row["input"], *map(str, counts), *figures])
     counts = ("Convolutions", *(f"Seen by `{route}`" for route in seeing), "On our kernels")
     figures = ("Eager", *(f"`{route}`" for route in routes), "Difference")
@@ -56,9 +68,9 @@ def section(device: str) -> Iterator[str]:
 def summary() -> Iterator[list[str]]:
     for device in DEVICES:
         ratios = {
-            f"{name.split()[1]} by `{route}`": row["times"]["torch"] / time
+            f"{name.split()[1]} by `{route}`": _speedup(row, route)
             for name, row in _record(device)["models"].items()
-            for route, time in row["times"].items()
+            for route in row["times"]
             if route != "torch"
         }
         page = f"results/models.md#published-models-on-a-{device.lower()}"

@@ -26,6 +26,9 @@ no kernel. Up to 22 jobs compiled at once on 16 cores, which lengthens each cold
 times. `torch.compile` ran in both memory formats on nnunet and segresnet, channels first on
 mednext and hifigan, and channels last on the rest. Under both compilers, Dynamo breaks Wan's
 decoder into many graphs, and much of ours ran in eager mode.
+
+The training of nnunet, segresnet, sd-vae, convnext_tiny and unet2d, and esrgan, are from a run of
+their own. It had a faster host, and older cost rates for `"auto"`.
 """
 
 
