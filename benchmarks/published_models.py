@@ -20,7 +20,8 @@ codes that TF32's rounding flips in its quantizer, as it also does between eager
 without TF32. `freeze` refuses Mamba where transformers has it return a cache object.
 """,
     "CPU": """\
-Under `compile`, Dynamo breaks Encodec's graph, and leaves most of its layers to eager torch.
+Under `compile`, Dynamo breaks Encodec's graph in each layer, reaches its limit of recompilations,
+and leaves most of the layers to eager torch.
 `convert` does not reach Mamba's calls of `F.conv1d`. Both hold on a GPU too.
 """,
 }
