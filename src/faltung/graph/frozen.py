@@ -43,7 +43,7 @@ def freeze(
     Raises:
         ArgumentError: if the model keeps state from call to call, or no part of it can be
             captured. So may the first call of each new shape, which is checked against the model.
-            `convert` needs no capture.
+            `convert` needs no capture. It is also raised while a global forward hook is registered.
 
     >>> layers = torch.nn.Conv2d(3, 8, 5), torch.nn.BatchNorm2d(8), torch.nn.ReLU()
     >>> frozen = freeze(torch.nn.Sequential(*layers), torch.randn(2, 3, 32, 32))
