@@ -90,7 +90,8 @@ LAYERS = {
     "strided volume": narrow((6, 9, 8), 3, 16, 32, stride=2),
     "strided and reflected": narrow((40,), 4, 8, 8, stride=2, border="reflect", layout="first"),
     "stride is the filter": narrow((6, 8), 2, 16, 8, stride=2, padding=0),
-    "stride past the filter": narrow((9, 31), 2, 8, 8, stride=3, padding=0),
+    # Its dgrad goes to Triton, whose interpreter has no products in bfloat16.
+    "stride past the filter": narrow((9, 31), 2, 8, 8, stride=3, padding=0, dtype=float16),
     "sliced": narrow((6, 10), 3, 8, 8, layout="sliced", bias=True, residual="sliced"),
     "odd offset": narrow((6, 10), 3, 16, 16, layout="offset last", residual="offset first"),
     "one pixel": narrow((1, 1), 3, 8, 8, batch=5),
