@@ -216,6 +216,12 @@ def test_an_infinite_weight_gives_infinity(weights, route, backend):
         np.testing.assert_array_equal(as_float64(route(image, extreme)), expected)
 
 
+def test_a_huge_weight_over_zeros_adds_nothing(backend):
+    image, weights = torch.rand(20, 40, device=backend.device), np.ones((3, 3))
+    image[:, ::2], weights[0, 1] = 0, 1e300
+    assert_close(by_value(image, weights)[:, ::2], define(image, weights)[:, ::2])
+
+
 @pytest.mark.parametrize("name", ["3x3", "7x7"])
 @pytest.mark.parametrize("route", ROUTES)
 def test_an_infinity_stays_one(name, route, backend):
