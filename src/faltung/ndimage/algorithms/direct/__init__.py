@@ -89,8 +89,8 @@ def _launch(stencil: Stencil, factor: Factor, order: tuple[int, ...], *ends: Buf
         shift = pivots.shift(weights)
         weights = shift * weights.reshape(factor.shape).transpose(order).ravel()
         stencil = stencil._replace(divisor=shift * stencil.divisor)
-        if not np.isfinite(stencil.reals(weights)).all():
-            # Pivots would make NaN of an infinity, and float32 an infinity of a huge weight.
-            plain = stencil.arithmetic._replace(real=torch.float64, has_pivots=False)
-            stencil = stencil._replace(arithmetic=plain)
+        if not np.isfinite(weights).all():  # Pivots would make NaN of an infinity.
+            stencil = stencil._replace(arithmetic=stencil.arithmetic._replace(has_pivots=False))
+        elif not np.isfinite(stencil.reals(weights)).all():  # They are too large for float32.
+            stencil = stencil._replace(arithmetic=stencil.arithmetic._replace(real=torch.float64))
     return backend(stencil.source.device).launch(stencil, weights, *ends)
