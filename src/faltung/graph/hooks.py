@@ -46,8 +46,7 @@ def has_own(module: nn.Module) -> bool:
 def call_is_forward(module: nn.Module) -> bool:
     """The `__call__` of torch.fx only improves error messages."""
     is_torchs = type(module).__call__ is nn.Module.__call__ or isinstance(module, fx.GraphModule)
-    has_hooks = torch_compat.has_forward_hooks(module) and _hooks(module)
-    return is_torchs and not (has_hooks or torch_compat.any_global_forward_hooks())
+    return is_torchs and not (_hooks(module) or torch_compat.any_global_forward_hooks())
 
 
 def _hooks(module: nn.Module) -> list[Callable[..., Any]]:

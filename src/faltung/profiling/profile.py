@@ -89,7 +89,7 @@ def _frozen(rehearsal: Rehearsal) -> Any:
     args, kwargs = rehearsal.copied_arguments()
     frozen = freeze(rehearsal.function, *args, **kwargs)
     _, method = module_and_method(rehearsal.function)
-    return frozen if method == "__call__" else getattr(frozen, method)
+    return getattr(frozen, method)
 
 
 def _compiled(compiler: Callable[..., Any], rehearsal: Rehearsal) -> Any:

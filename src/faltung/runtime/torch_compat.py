@@ -280,7 +280,7 @@ def has_forward_hooks(module: nn.Module) -> bool:
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     """Those that run before its `forward`, and those that run after."""
-    return [hook for name in _HOOK_TABLES for hook in getattr(module, name).values()]
+    return [hook for name in _HOOK_TABLES for hook in getattr(module, name, {}).values()]
 
 
 def any_global_forward_hooks() -> bool:
