@@ -20,15 +20,15 @@ KINDS = {"train:": "Training", "infer:": "Inference"}
 CASES = [task.name for task in TASKS if fastest(ROWS, task.name, OURS)]
 USUAL = [case for case in CASES if not case.startswith("extra")]
 NOTES = """\
-The host is a virtual machine that takes 15 to 50 µs for a launch, so a training step of some
+The host is a virtual machine that is slow to launch kernels, so a training step of some
 hundred launches waits for Python on both sides. "Idle" is the share of a step in which the GPU ran
 no kernel. Up to 22 jobs compiled at once on 16 cores, which lengthens each cold start several
 times. `torch.compile` ran in both memory formats on nnunet and segresnet, channels first on
 mednext and hifigan, and channels last on the rest. Under both compilers, Dynamo breaks Wan's
 decoder into many graphs, and much of ours ran in eager mode.
 
-The training of nnunet, segresnet, sd-vae, convnext_tiny and unet2d, and esrgan, are from a run of
-their own. It had a faster host, and older cost rates for `"auto"`.
+Six rows are from a separate run, with a faster host and older cost rates for `"auto"`: esrgan, and
+the training of nnunet, segresnet, sd-vae, convnext_tiny and unet2d.
 """
 
 
