@@ -216,10 +216,23 @@ def test_an_infinite_weight_gives_infinity(weights, route, backend):
         np.testing.assert_array_equal(as_float64(route(image, extreme)), expected)
 
 
-def test_a_huge_weight_over_zeros_adds_nothing(backend):
-    image, weights = torch.rand(20, 40, device=backend.device), np.ones((3, 3))
-    image[:, ::2], weights[0, 1] = 0, 1e300
-    assert_close(by_value(image, weights)[:, ::2], define(image, weights)[:, ::2])
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("weight", [1e19, 1e36, 1e60, 1e300])
+def test_a_huge_weight_over_zeros_adds_nothing(weight, route, backend):
+    image, weights = torch.rand(20, 40, device=backend.device), np.full((3, 3), 1e-6)
+    image[:, ::2], weights[0, 1] = 0, weight
+    assert_close(route(image, weights)[:, ::2], define(image, weights)[:, ::2])
+
+
+@pytest.mark.parametrize(
+    ("shape", "taps", "mode"),
+    [((21, 37, 3), (2, 5, 1), "constant"), ((5, 9, 33), (3, 2, 3), "wrap")],
+)
+def test_extreme_weights_on_channels_and_volumes(shape, taps, mode, gpu_kernels):
+    image, weights = (1e-30 * RANDOM.random(shape)).astype("f4"), 1e50 * RANDOM.random(taps)
+    options = {"mode": mode, "cval": 1e-30, "origin": (0, -1, 0)}
+    result = by_address(torch.tensor(image, device=gpu_kernels.device), weights, **options)
+    assert_close(result, scipy.ndimage.correlate(image.astype("f8"), weights, **options))
 
 
 @pytest.mark.parametrize("name", ["3x3", "7x7"])

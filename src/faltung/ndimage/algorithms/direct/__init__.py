@@ -86,11 +86,8 @@ def _launch(stencil: Stencil, factor: Factor, order: tuple[int, ...], *ends: Buf
         parts = np.split(weights, factor.shape[:1])
         weights = np.concatenate([parts[span] for span in order])
     else:
-        shift = pivots.shift(weights)
-        weights = shift * weights.reshape(factor.shape).transpose(order).ravel()
-        stencil = stencil._replace(divisor=shift * stencil.divisor)
-        if not np.isfinite(weights).all():  # Pivots would make NaN of an infinity.
-            stencil = stencil._replace(arithmetic=stencil.arithmetic._replace(has_pivots=False))
-        elif not np.isfinite(stencil.reals(weights)).all():  # They are too large for float32.
-            stencil = stencil._replace(arithmetic=stencil.arithmetic._replace(real=torch.float64))
+        weights = weights.reshape(factor.shape).transpose(order).ravel()
+        if pivots.are_extreme(weights, stencil.arithmetic.real):
+            plain = stencil.arithmetic._replace(real=torch.float64, has_pivots=False)
+            stencil = stencil._replace(arithmetic=plain)
     return backend(stencil.source.device).launch(stencil, weights, *ends)

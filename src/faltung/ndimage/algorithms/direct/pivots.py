@@ -17,13 +17,16 @@ blur never leaves the range of its window.
                                ^ ^
 
 Nothing overflows on the way, because differences can be halved and the taps are scaled by a power
-of two. cuda/prepare_taps.cu does the same as this file, for weights that are on the GPU.
+of two. Extreme weights cannot be scaled so, and get plain sums in float64.
+
+cuda/prepare_taps.cu does the same as this file, for weights that are on the GPU.
 """
 
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 from faltung.ndimage.algorithms.direct.stencil import Size, Stencil
@@ -41,7 +44,7 @@ _MOST_TAPS_FOR_ONE_SAMPLE, _MOST_TAPS_FOR_TWO = 20, 100
 # row, a column or a diagonal.
 IDEAL_PLACES = (Size(7, 1, 2), Size(1, 7, 6), Size(5, 3, 7), Size(3, 5, 1))
 _FALLOFF = 8  # of a tap's merit as a sample, with its squared distance from there
-_EXTREME = 2.0**120
+_EXTREMES = {torch.float32: 2.0**64, torch.float64: 2.0**960}  # of the largest weight
 # Weights that were meant to add up to 0 or 1 miss it by at most this share of their magnitudes.
 SUM_TOLERANCE = 2**-49
 
@@ -103,10 +106,10 @@ def method(stencil: Stencil, taps: int, group: Group, has_zeros: bool) -> Method
     return Method(group, 2 if taps <= _MOST_TAPS_FOR_TWO else MOST_SAMPLES, skips_zeros)
 
 
-def shift(weights: Weights) -> float:
-    """A factor for both weights and divisor, which keeps gain and scale within float32's range."""
-    magnitude = abs(weights).sum()
-    return 1 / _EXTREME if magnitude > _EXTREME else _EXTREME if 0 < magnitude < 1 / _EXTREME else 1
+def are_extreme(weights: Weights, real: torch.dtype) -> bool:
+    """Whether their gain and scale could leave the range of `real`, or are not finite."""
+    largest = abs(weights).max()
+    return not (largest == 0 or 1 / _EXTREMES[real] <= largest <= _EXTREMES[real])
 
 
 def gain(weights: Weights) -> float:

@@ -21,7 +21,7 @@ MOST_SLAB_BYTES = sys.maxsize  # Each slab costs launches, so there are as few a
 _MOST_FUSED_TAPS = 17
 _FOLDER = Path(__file__).parent
 _PREPARING_THREADS = 256
-_HEADER_SIZE = 4 + pivots.MOST_SAMPLES  # as in taps.cuh
+_HEADER_SIZE, _USUAL_METHOD = 4 + pivots.MOST_SAMPLES, 1  # as in taps.cuh
 
 
 def fuses(row_taps: int, col_taps: int, channels: int) -> bool:
@@ -40,7 +40,7 @@ def launch(
     if stencil.has_pivots:  # Each factor is scaled by itself.
         factors, _, scales = map(list, zip(*map(pivots.scaled, factors), strict=True))
         scale = 2 * math.prod(each / 2 for each in scales)
-    values = stencil.reals(taps.gain, scale, True, taps.samples, *factors)
+    values = stencil.reals(taps.gain, scale, _USUAL_METHOD, taps.samples, *factors)
     return _launch(stencil, tiling, taps.method, taps.method, values, source, target, None)
 
 
@@ -52,7 +52,8 @@ def plan_for_tensor(stencil: Stencil, weights: Buffer, source: Buffer, target: B
     usual = pivots.method(stencil, grid.taps, group, has_zeros=False)
     general = pivots.method(stencil, grid.taps, Group(), has_zeros=True)
     constants = {"Weight": weights.layout.dtype, "Real": real, "kThreads": _PREPARING_THREADS}
-    taps = Buffer.flat("taps", _HEADER_SIZE + grid.taps, real, device)
+    # Extreme weights stay doubles, whatever the type of the sums.
+    taps = Buffer.flat("taps", _HEADER_SIZE + grid.taps * 8 // real.itemsize, real, device)
     params = {
         "filter": grid.filter_shape,
         "group": usual.group,

@@ -2,6 +2,7 @@
 //
 // A block in the interior can load straight from the source, through L1. One that meets a border
 // stages its window in shared memory first, so neither has a test in its arithmetic.
+#include "plain_sums.cuh"
 #include "results.cuh"
 #include "sums.cuh"
 
@@ -9,16 +10,6 @@ inline bool is_inside(Point corner, const Params& params) {
   return corner.plane >= 0 && corner.plane + kWindowPlanes <= params.planes.size &&
          corner.row >= 0 && corner.row + kWindowRows <= params.rows.size &&
          corner.col >= 0 && corner.col + kWindowCols <= params.cols.size * kChannels;
-}
-
-// An element of the padded source, past any window.
-inline Real read_padded(const Source* source, const Params& params, Point point, Real cval) {
-  const int channel = (point.col % kChannels + kChannels) % kChannels;
-  const Index plane = resolve(point.plane, params.planes), row = resolve(point.row, params.rows);
-  const Index pixel = resolve((point.col - channel) / kChannels, params.cols);
-  if (plane == kBlank || row == kBlank || pixel == kBlank) return cval;
-  source += plane * params.source.plane + row * params.source.row;
-  return load<1>(source + pixel * kChannels + channel)[0];
 }
 
 // `origin` is where the window of the block's first tap starts in the source.
@@ -74,8 +65,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   const Header header = kTapsByValue ? values.header : *pointers.header;
   const Real* taps = kTapsByValue ? values.taps : reinterpret_cast<const Real*>(pointers.header + 1);
 
+  if (!kTapsByValue && header.method == kPlain) {
+    Target* target = pointers.target + sample * params.target.sample;
+    return filter_plainly(source, target, params, values, block, header, reinterpret_cast<const double*>(taps));
+  }
+
   Sums sums = {};
-  if (!kHasTwoMethods || header.is_usual) {
+  if (!kHasTwoMethods || header.method == kUsual) {
     using Size = Patch<Planes::patch, Rows::patch, Cols::patch>;
     sum_tile<Usual, Size, kLoads>(sums, window, source, params, origin, header, taps, values.cval);
   } else {

@@ -11,9 +11,6 @@ class Pivots {
   static constexpr int kCols = Cols::tile / Group::cols;
   Real values[kPlanes][kRows][kCols];
 
-  // Pivots would make NaN of an infinite weight. For taps passed by value, the host turns them off.
-  static bool are_zero(const Header& header) { return !kTapsByValue && !is_finite(header.gain); }
-
   Real of(Tap output) const {
     return values[output.plane / Group::planes][output.row / Group::rows][output.col / Group::cols];
   }
@@ -36,7 +33,7 @@ class Pivots {
         most = i ? fmax(most, sample) : sample;
       }
       const Real minmod = Method::samples > 1 ? fmin(fmax(least, Real(0)), most) : least;
-      values[place.plane][place.row][place.col] = is_finite(minmod) && !are_zero(header) ? minmod : 0;
+      values[place.plane][place.row][place.col] = is_finite(minmod) ? minmod : 0;
     }
   }
 
@@ -51,12 +48,11 @@ class Pivots {
 
   // Turns sums of differences into results.
   void restore(Sums& sums, const Header& header) const {
-    const Real gain = are_zero(header) ? 0 : header.gain;
     UNROLL for (int plane = 0; plane < Planes::tile && Method::samples; ++plane) {
       UNROLL for (int row = 0; row < Rows::tile; ++row) {
         UNROLL for (int col = 0; col < Cols::tile; ++col) {
           Real& sum = sums[plane][row][col];
-          sum = fma(header.scale, sum, gain * of({plane, row, col}));
+          sum = fma(header.scale, sum, header.gain * of({plane, row, col}));
         }
       }
     }

@@ -4,7 +4,8 @@
 
 #include "taps.cuh"
 
-constexpr double kSubstantial = 0x1p-8, kSumTolerance = 0x1p-49, kExtreme = 0x1p120;
+constexpr double kSubstantial = 0x1p-8, kSumTolerance = 0x1p-49;
+constexpr double kExtreme = sizeof(Real) == 4 ? 0x1p64 : 0x1p960;
 constexpr float kFalloff = 8;
 
 struct Pointers {
@@ -97,13 +98,13 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   __syncthreads();
 
   const Survey& all = surveys[0];
-  const bool is_tiny = 0 < all.magnitude && all.magnitude < 1 / kExtreme;
-  const double shift = all.magnitude > kExtreme ? 1 / kExtreme : is_tiny ? kExtreme : 1;
-  const double power = params.has_pivots && is_finite(all.magnitude) ? power_of_two_above(all.magnitude * shift) : 1;
-  const double factor = shift / power;
-  Real* const taps = reinterpret_cast<Real*>(pointers.header + 1);
-  ROLLED for (int tap = threadIdx.x; tap < count; tap += kThreads)
-    taps[tap] = pointers.weights[tap] * factor;
+  const bool is_tiny = 0 < all.most && all.most < 1 / kExtreme;
+  const bool is_extreme = is_tiny || all.most > kExtreme || !is_finite(all.magnitude);
+  const double power = params.has_pivots ? power_of_two_above(all.magnitude) : 1, factor = 1 / power;
+  ROLLED for (int tap = threadIdx.x; tap < count; tap += kThreads) {
+    if (is_extreme) reinterpret_cast<double*>(pointers.header + 1)[tap] = pointers.weights[tap];
+    else reinterpret_cast<Real*>(pointers.header + 1)[tap] = pointers.weights[tap] * factor;
+  }
   if (threadIdx.x > 0) return;
 
   const bool is_whole = fabs(all.sum - rint(all.sum)) <= kSumTolerance * all.magnitude;
@@ -111,10 +112,10 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   UNROLL for (int i = 0; i < kMostSamples; ++i)
     is_usual &= surveys[i].shared.score >= kSubstantial * all.most;
   Header& header = *pointers.header;
-  header.divisor = params.divisor * shift;
-  header.gain = (is_whole ? rint(all.sum) : all.sum) * shift;
+  header.divisor = params.divisor;
+  header.gain = is_whole ? rint(all.sum) : all.sum;
   header.scale = 2 * power;
-  header.is_usual = is_usual;
+  header.method = is_extreme ? kPlain : is_usual ? kUsual : kGeneral;
   UNROLL for (int i = 0; i < kMostSamples; ++i)
     header.samples[i] = is_usual ? surveys[i].shared.tap : surveys[i].own.tap;
 }

@@ -13,6 +13,16 @@ inline Index resolve(Index position, const Axis& axis) {
   return axis.border == Border::constant ? kBlank : resolve_far(position, axis.size, axis.border);
 }
 
+// An element of the padded source, past any window.
+inline Real read_padded(const Source* source, const Params& params, Point point, Real cval) {
+  const int channel = (point.col % kChannels + kChannels) % kChannels;
+  const Index plane = resolve(point.plane, params.planes), row = resolve(point.row, params.rows);
+  const Index pixel = resolve((point.col - channel) / kChannels, params.cols);
+  if (plane == kBlank || row == kBlank || pixel == kBlank) return cval;
+  source += plane * params.source.plane + row * params.source.row;
+  return load<1>(source + pixel * kChannels + channel)[0];
+}
+
 struct Window {
   alignas(16) Real lines[kWindowLines][kWindowCols];
   Index offsets[kWindowLines];  // of each line's row in the source
