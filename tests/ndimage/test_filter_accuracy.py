@@ -235,6 +235,13 @@ def test_extreme_weights_on_channels_and_volumes(shape, taps, mode, gpu_kernels)
     assert_close(result, scipy.ndimage.correlate(image.astype("f8"), weights, **options))
 
 
+@pytest.mark.parametrize("route", ROUTES[:2])
+def test_tiny_weights_on_the_way_to_an_integer(route, backend):
+    levels = torch.randint(256, (9, 40), device=backend.device)
+    result = route(levels.double() * 2.0**1000, [[0, 2.0**-1000, 0]], output=torch.uint8)
+    assert torch.equal(result, levels.byte())
+
+
 @pytest.mark.parametrize("name", ["3x3", "7x7"])
 @pytest.mark.parametrize("route", ROUTES)
 def test_an_infinity_stays_one(name, route, backend):
