@@ -238,7 +238,7 @@ def test_extreme_weights_on_channels_and_volumes(shape, taps, mode, gpu_kernels)
 @pytest.mark.parametrize("route", ROUTES[:2])
 def test_tiny_weights_on_the_way_to_an_integer(route, backend):
     levels = torch.randint(256, (9, 40), device=backend.device)
-    result = route(levels.double() * 2.0**1000, [[0, 2.0**-1000, 0]], output=torch.uint8)
+    result = route(levels.double() * 2.0**1000, np.array([[0, 2.0**-1000, 0]]), output=torch.uint8)
     assert torch.equal(result, levels.byte())
 
 
