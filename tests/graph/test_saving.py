@@ -130,6 +130,17 @@ def test_what_fails_a_trial_stays_fixed(reloaded, name):
         loaded(*other)
 
 
+def test_a_crop_takes_any_size_after_two_calls_of_each_kind(reloaded):
+    """The slice cuts something off only at odd lengths."""
+    model = Network(lambda m, x: x[:, ::2].repeat(1, 2)[:, : x.shape[1]] + 1)
+    frozen = faltung.freeze(model, torch.randn(2, 20))
+    for length in (21, 22, 23):
+        frozen(torch.randn(2, length))
+    loaded = reloaded(frozen)
+    for length in (34, 35):
+        assert_same(loaded, model, torch.randn(3, length))
+
+
 def test_a_model_that_sees_gaps_refuses_them(reloaded):
     model = Network(lambda m, x: x * (1 + x.is_contiguous()))
     loaded = reloaded(faltung.freeze(model, torch.ones(2)))
