@@ -251,6 +251,23 @@ def test_an_infinity_stays_one(name, route, backend):
     np.testing.assert_allclose(result, expected, rtol=1e-6, equal_nan=False)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "c8"])
+@pytest.mark.parametrize(("pixel", "weight"), [(np.inf, 1), (1, np.inf), (1, 1e60)])
+def test_an_infinity_stays_one_under_complex_weights(pixel, weight, dtype):
+    image = (RANDOM.random((9, 20)) + (1j if dtype == "c8" else 0)).astype(dtype)
+    weights = RANDOM.random((3, 3)) + 1j
+    image.real[4, 4], weights.imag[0, 1] = pixel, weight
+    result, expected = ndimage.correlate(image, weights), scipy.ndimage.correlate(image, weights)
+    np.testing.assert_allclose(result.view("f4"), expected.view("f4"), atol=1e-5, equal_nan=False)
+
+
+def test_an_infinite_real_part_leaves_the_imaginary_part_of_a_sum_alone():
+    image = RANDOM.random((9, 20)) + 1j * RANDOM.random((9, 20))
+    image.real[4, 4], options = np.inf, {"sigma": 0.7, "mode": "constant", "cval": 1}
+    result = ndimage.gaussian_laplace(image, **options)
+    assert_close(result.imag, scipy.ndimage.gaussian_laplace(image.imag, 0.7, mode="constant"))
+
+
 @pytest.mark.parametrize("sigma", [0.5, 1, 2])
 def test_a_star_costs_the_sky_around_it_no_digits(sigma, backend):
     sky = torch.rand(64, 64, device=backend.device) + 1

@@ -237,3 +237,13 @@ def test_a_large_filter_of_an_image(mode):
     image, weights = random.random((200, 310), np.float32), random.random((50, 61), np.float32)
     expected = scipy.signal.fftconvolve(image.astype(float), weights.astype(float), mode)
     np.testing.assert_allclose(signal.convolve(image, weights, mode), expected, rtol=2e-7)
+
+
+@pytest.mark.parametrize("offset", [0, 1j])
+def test_an_infinity_stays_one_under_complex_weights(offset):
+    values, weights = np.arange(1.0, 20) + offset, np.array([1 + 2j, 3 - 1j])
+    values.real[7] = np.inf
+    result = signal.convolve(values, weights, "valid")
+    pairs = zip(values[1:].tolist(), values[:-1].tolist(), strict=True)
+    expected = [complex(a) * (1 + 2j) + complex(b) * (3 - 1j) for a, b in pairs]
+    np.testing.assert_allclose(result.view("f8"), np.array(expected).view("f8"), equal_nan=False)

@@ -33,7 +33,7 @@ def run(filter: Filter, image: Tensor, dtype: torch.dtype) -> Tensor:
             factor = factor.divided() if arithmetic.has_pivots else factor
             result = _apply(correlate, factor, result, filter.cval)
         results.append(result)
-    total = _magnitude(results) if filter.is_magnitude else functools.reduce(torch.add, results)
+    total = _magnitude(results) if filter.is_magnitude else functools.reduce(_add, results)
     return reference.convert(total, dtype, arithmetic)
 
 
@@ -46,9 +46,19 @@ def _apply(correlate: _Correlate, factor: Factor, image: Tensor, cval: complex) 
             return real
         return torch.complex(real, correlate(image.imag, weights, factor.spans, cval.imag))
 
-    if weights.is_complex():
-        return by_real(weights.real) + 1j * by_real(weights.imag)
+    if weights.is_complex():  # A product with 1j would make NaN of an infinity.
+        real, imaginary = by_real(weights.real), by_real(weights.imag)
+        if not image.is_complex():
+            return torch.complex(real, imaginary)
+        return torch.complex(real.real - imaginary.imag, real.imag + imaginary.real)
     return by_real(weights) if factor.divisor == 1 else by_real(weights) / factor.divisor
+
+
+def _add(one: Tensor, other: Tensor) -> Tensor:
+    """Torch's complex sum multiplies `other` by 1 + 0j, which makes NaN of an infinity."""
+    if not one.is_complex():
+        return one + other
+    return torch.complex(one.real + other.real, one.imag + other.imag)
 
 
 def _magnitude(results: list[Tensor]) -> Tensor:

@@ -144,11 +144,13 @@ def _in_box(box: Box, first: Tensor, second: Tensor, is_reversed: bool) -> Tenso
         return (first * second).to(dtype)
     if not dtype.is_complex:
         return operator.convolve(first, second, box).to(dtype)
-    total: Any = 0
-    for unit, one in _parts(first):
-        for other_unit, other in _parts(second):
-            total = total + unit * other_unit * operator.convolve(one, other, box)
-    return total.to(dtype)
+    # Each power of i has a sum of its own, since a product with 1j would make NaN of an infinity.
+    totals: list[Any] = [0, 0, 0]
+    for power, one in enumerate(_parts(first)):
+        for other_power, other in enumerate(_parts(second)):
+            both = power + other_power
+            totals[both] = totals[both] + operator.convolve(one, other, box)
+    return torch.complex(totals[0] - totals[2], totals[1]).to(dtype)
 
 
 def _in_type(array: Tensor, dtype: torch.dtype) -> Tensor:
@@ -158,8 +160,8 @@ def _in_type(array: Tensor, dtype: torch.dtype) -> Tensor:
     return array.to(dtype if array.is_complex() else _REAL_TYPES.get(dtype, dtype))
 
 
-def _parts(array: Tensor) -> list[tuple[complex, Tensor]]:
-    return [(1, array.real), (1j, array.imag)] if array.is_complex() else [(1, array)]
+def _parts(array: Tensor) -> list[Tensor]:
+    return [array.real, array.imag] if array.is_complex() else [array]
 
 
 def _in_2d(
