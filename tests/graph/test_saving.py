@@ -130,12 +130,11 @@ def test_what_fails_a_trial_stays_fixed(reloaded, name):
         loaded(*other)
 
 
-def test_a_crop_takes_any_size_after_two_calls_of_each_kind(reloaded):
+def test_a_crop_takes_any_size_after_a_call_of_each_kind(reloaded):
     """The slice cuts something off only at odd lengths."""
     model = Network(lambda m, x: x[:, ::2].repeat(1, 2)[:, : x.shape[1]] + 1)
     frozen = faltung.freeze(model, torch.randn(2, 20))
-    for length in (21, 22, 23):
-        frozen(torch.randn(2, length))
+    frozen(torch.randn(2, 21))
     loaded = reloaded(frozen)
     for length in (34, 35):
         assert_same(loaded, model, torch.randn(3, length))

@@ -195,7 +195,10 @@ def _batch(inputs: Inputs) -> list[tuple[tuple[_Axis, ...], int]]:
 def _other_sizes(inputs: Inputs, axes: tuple[_Axis, ...]) -> Iterator[Inputs]:
     index, axis = axes[0]
     size = inputs.shapes[index][axis]
-    return (_resized(inputs, axes, n) for n in (size // 2, size + 1, 2 * size) if n > 1)
+    sizes = [size // 2, size + 1, 2 * size]
+    if size % 2:  # With a stride and a crop, a graph may hold only for odd sizes.
+        sizes.append(size + 2)
+    return (_resized(inputs, axes, n) for n in sizes if n > 1)
 
 
 def _resized(inputs: Inputs, axes: tuple[_Axis, ...], size: int) -> Inputs:
