@@ -1,4 +1,4 @@
-"""The residual blocks of three networks that rest on depthwise convolution, in plain torch."""
+"""The residual blocks of two networks that rest on depthwise convolution, in plain torch."""
 
 from torch import Tensor, nn
 
@@ -35,20 +35,3 @@ class RepLKBlock(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         normed = self.norm(input)
         return input + self.project(self.activation(self.large(normed) + self.small(normed)))
-
-
-class MedNextBlock(nn.Module):
-    """Roy et al., MedNeXt: ConvNeXt's block for volumes."""
-
-    def __init__(self, channels: int, taps: int) -> None:
-        super().__init__()
-        self.branch = nn.Sequential(
-            nn.Conv3d(channels, channels, taps, padding=taps // 2, groups=channels),
-            nn.GroupNorm(channels, channels),
-            nn.Conv3d(channels, 2 * channels, 1),
-            nn.GELU(),
-            nn.Conv3d(2 * channels, channels, 1),
-        )
-
-    def forward(self, input: Tensor) -> Tensor:
-        return input + self.branch(input)
