@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from torch import nn
+
 
 class ArgumentError(ValueError, RuntimeError):
     """An argument cannot be used. The message names it, what it was and what would do.
@@ -24,6 +26,11 @@ def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
     if not isinstance(value, str | None) or value not in choices:
         raise ArgumentError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
     return value
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise ArgumentError(f"model must be a torch.nn.Module, not {type(model).__name__}")
 
 
 def not_installed(module: str | None, requirement: str) -> ModuleNotFoundError:

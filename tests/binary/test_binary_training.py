@@ -57,6 +57,8 @@ def test_weights_get_gradients_only_within_their_clip():
     layer.weight.data = torch.tensor([[0.5, -3.0, 1.0]])
     layer(torch.tensor([[2.0, -2.0, -0.1]])).backward()
     assert layer.weight.grad.tolist() == [[1, 0, -1]]
+    with pytest.raises(faltung.ArgumentError, match="Module, not generator"):
+        clip_weights(layer.parameters())
     clip_weights(nn.Sequential(layer))
     assert layer.weight.tolist() == [[0.5, -1, 1]]
 

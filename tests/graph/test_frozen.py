@@ -246,7 +246,7 @@ def test_what_cannot_be_captured_points_to_convert(forward):
         faltung.freeze(Network(forward), torch.randn(SHAPE))
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [
@@ -259,6 +259,7 @@ def test_what_cannot_be_captured_points_to_convert(forward):
         (lambda f, x: f(x.to("meta")), "must be dense and have data"),
         (lambda f, x: f(x[:, :3]), "the model itself fails on these inputs.*got 3 channels"),
         (lambda f, x: torch.jit.trace(f, x), "cannot be traced"),
+        (lambda f, x: torch.jit.script(nn.Sequential(f)), "cannot be scripted"),
         (lambda f, x: faltung.freeze(nn.Sequential(f), x), "use the original for that"),
         (lambda f, x: f.half(), "cannot be moved or cast"),
         (lambda f, x: f.load_state_dict(small().state_dict()), "load them into the original"),
@@ -271,6 +272,12 @@ def test_misuse_is_named_and_spoils_nothing(misuse, message):
     with pytest.raises(faltung.ArgumentError, match=message):
         misuse(frozen, input)
     assert_same(frozen, model, input)
+
+
+def test_export_names_its_cause():
+    frozen = faltung.freeze(small(), input := torch.randn(SHAPE))
+    with pytest.raises((AttributeError, faltung.ArgumentError), match="use the original"):
+        torch.export.export(frozen, (input,))
 
 
 @pytest.mark.gpu

@@ -99,6 +99,10 @@ REFUSED = {
     r"has shape \(3,\)": lambda: ndimage.correlate(IMAGE, [1, 2, 3]),
     "weights must be an array": lambda: ndimage.correlate(IMAGE, [[1, 2], [3]]),
     "dtype of input .* not <U1": lambda: ndimage.laplace(["a", "b"]),
+    "not a string or a path": lambda: ndimage.laplace("image.npy"),
+    "must be a numpy array, as input is, not Array": lambda: ndimage.laplace(
+        IMAGE, pytest.importorskip("zarr").zeros(IMAGE.shape)
+    ),
     "dtype of output": lambda: ndimage.laplace(IMAGE, "pixels"),
     "numpy has no torch.bfloat16": lambda: ndimage.laplace(IMAGE, torch.bfloat16),
     "input's shape": lambda: ndimage.laplace(IMAGE, IMAGE.T.copy()),

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from faltung.binary.arguments import check_pad_value
 from faltung.binary.signs import SURROGATES, sign
-from faltung.errors import ArgumentError, one_of
+from faltung.errors import ArgumentError, check_model, one_of
 from faltung.fusion.stages import per_channel
 from faltung.runtime import interception, torch_compat
 from faltung.runtime.devices import for_float64
@@ -166,12 +166,16 @@ def clip_weights(model: nn.Module) -> None:
 
     Call it after each step of the optimizer. A parametrized weight is left as it is.
 
+    Raises:
+        ArgumentError: if `model` is not a `torch.nn.Module`.
+
     >>> layer = BinaryLinear(2, 1)
     >>> layer.weight.data = torch.tensor([[-3.0, 0.5]])
     >>> clip_weights(layer)
     >>> layer.weight.tolist()
     [[-1.0, 0.5]]
     """
+    check_model(model)
     for layer in model.modules():
         if isinstance(layer, _Binary):
             layer.weight.clamp_(-1, 1)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from faltung.binary.nn import _Binary
-from faltung.errors import ArgumentError
+from faltung.errors import ArgumentError, check_model
 from faltung.runtime.memory import may_overlap
 from faltung.runtime.sizes import ceil_div
 from faltung.runtime.tensor_files import Format, PathLike
@@ -122,8 +122,7 @@ def _can_be_packed(name: str, layer: _Binary, state: dict[str, Tensor]) -> bool:
 
 
 def _state(model: nn.Module) -> dict[str, Tensor]:
-    if not isinstance(model, nn.Module):
-        raise ArgumentError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    check_model(model)
     state = dict(model.state_dict())
     for name, value in state.items():
         if not isinstance(value, Tensor):

@@ -256,6 +256,9 @@ class Frozen(torch_compat.Castable, Shared):
                 raise misuse("moved or cast", "move or cast the original, and freeze it again")
         return self
 
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise misuse("scripted", "use the original for that")
+
     def __getstate__(self) -> NoReturn:
         remedy = "use its save(path), or save its state_dict() and load that into the original"
         raise misuse("pickled", remedy)
@@ -269,6 +272,11 @@ class _FrozenCall(Untraced):
         self.__self__, self.__name__ = frozen, stand_in.method
         with contextlib.suppress(AttributeError, ValueError):  # Pipelines ask what it takes.
             self.__signature__ = inspect.signature(getattr(stand_in.model, stand_in.method))
+
+    @property
+    def __code__(self) -> NoReturn:
+        """`torch.export` reads it before any call. Others only ask whether there is one."""
+        raise AttributeError(*misuse("exported", "use the original for that").args)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_FrozenCall":
         frozen = copy.deepcopy(self.__self__, memo)

@@ -5,7 +5,7 @@ from typing import TypeVar, cast
 from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from faltung.errors import ArgumentError
+from faltung.errors import ArgumentError, check_model
 from faltung.nn import conv, dtensor_guard, norm, subclasses
 from faltung.nn.channels_last import unwatch, watch
 from faltung.nn.stand_in import StandIn, change_class, step_aside
@@ -39,8 +39,10 @@ def convert(model: Model, channels_last: bool = False) -> Model:
     faltung.Conv2d(8, 8, kernel_size=(3, 3), stride=(1, 1), groups=8)
     """
     if not isinstance(channels_last, bool):
-        raise ArgumentError(f"channels_last must be True or False, not {channels_last!r}")
-    for module in checked(model).modules():
+        kind = type(channels_last).__name__
+        raise ArgumentError(f"channels_last must be True or False, not {kind}")
+    check_model(model)
+    for module in model.modules():
         unwatch(module)
         ours = _replacement(type_before_parametrizations(module))
         if ours and getattr(module, "qconfig", None) is None:
@@ -62,16 +64,11 @@ def revert(model: Model) -> Model:
     >>> revert(convert(torch.nn.Conv2d(8, 8, 3)))
     Conv2d(8, 8, kernel_size=(3, 3), stride=(1, 1))
     """
-    for module in checked(model).modules():
+    check_model(model)
+    for module in model.modules():
         step_aside(module)
         unwatch(module)
         vars(module).pop(_GUARD, None)
-    return model
-
-
-def checked(model: Model) -> Model:
-    if not isinstance(model, nn.Module):
-        raise ArgumentError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     return model
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from faltung.errors import ArgumentError
+from faltung.errors import ArgumentError, check_model
 from faltung.graph import Frozen, state
 from faltung.graph.copying import copy_of
 from faltung.graph.eager import failing_as
@@ -30,9 +30,7 @@ class Rehearsal(NamedTuple):
     @classmethod
     def of(cls, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Rehearsal":
         """`model` is a module, or a bound method of one."""
-        module = module_of(model)
-        if not isinstance(module, nn.Module):
-            raise ArgumentError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        check_model(module := module_of(model))
         if any(isinstance(m, Frozen) or torch_compat.uncompiled(m) for m in module.modules()):
             raise ArgumentError(
                 "model must not be frozen or compiled, which hides its layers; the original "

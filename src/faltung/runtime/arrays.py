@@ -1,6 +1,7 @@
 """NumPy and CuPy arrays as torch tensors, through DLPack."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -24,7 +25,8 @@ _KINDS = "bool, an integer, a float of 16 to 64 bits, complex64 or complex128"
 
 
 def is_array(value: Any) -> bool:
-    return isinstance(value, Tensor | np.ndarray) or _library(value) is not np or is_lazy(value)
+    """Of any library. NumPy would take one of Zarr's, say, for its dtype."""
+    return hasattr(type(value), "__array__") or _library(value) is not np
 
 
 def is_lazy(value: Any) -> bool:
@@ -36,6 +38,8 @@ def as_array(name: str, value: Any) -> Any:
     """A CuPy array as it is, and anything else as a NumPy array."""
     if _library(value) is not np:
         return value
+    if isinstance(value, str | os.PathLike):
+        raise ArgumentError(f"{name} must be an array of numbers, not a string or a path")
     try:
         return np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
