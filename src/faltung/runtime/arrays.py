@@ -26,7 +26,11 @@ _KINDS = "bool, an integer, a float of 16 to 64 bits, complex64 or complex128"
 
 def is_array(value: Any) -> bool:
     """Of any library. NumPy would take one of Zarr's, say, for its dtype."""
-    return hasattr(type(value), "__array__") or _library(value) is not np
+    if isinstance(value, Tensor):
+        return True
+    if isinstance(value, torch.dtype | type | str | None):  # Dynamo 2.11 cannot ask these.
+        return False
+    return hasattr(value, "__array__") or _library(value) is not np
 
 
 def is_lazy(value: Any) -> bool:
