@@ -3,12 +3,15 @@
 import contextlib
 import contextvars
 import os
+import sys
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from faltung.runtime.symbols import with_example_sizes
 
 _MOST_THREADS = 8  # Triton's front end is Python, so more would only wait for each other.
+# Before, `ast.parse` can fail while another thread is in it, and no lock of ours holds Inductor.
+_CAN_PARSE_IN_THREADS = sys.version_info >= (3, 11, 8)
 _Work = tuple[ThreadPoolExecutor, set[Hashable]]  # with the calls that it has been given
 _work = contextvars.ContextVar[_Work | None]("work", default=None)
 
@@ -26,7 +29,7 @@ def compiling() -> Iterator[None]:
 
 def start(build: Callable[..., object], *arguments: Hashable) -> None:
     """Calls `build` once, if this is within `compiling`. The real call will repeat any error."""
-    if work := _work.get():
+    if _CAN_PARSE_IN_THREADS and (work := _work.get()):
         (pool, started), call = work, (build, *with_example_sizes(arguments))
         if call not in started:
             started.add(call)
