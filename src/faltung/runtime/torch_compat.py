@@ -25,7 +25,13 @@ from torch import Tensor, nn
 Function = TypeVar("Function", bound=Callable[..., Any])
 missing: list[str] = []
 _TRITON_IR = "triton._C.libtriton.ir"
-_TRITON_BACKEND = ("add_stages", "get_codegen_implementation", "get_module_map", "load_dialects")
+_TRITON_BACKEND = (
+    "add_stages",
+    "get_codegen_implementation",
+    "get_module_map",
+    "load_dialects",
+    "make_cubin",
+)
 
 
 def _never(*_: Any, **__: Any) -> bool:
@@ -154,6 +160,7 @@ log_usage = _find("torch:_C._log_api_usage_once")  # A model that makes a module
 _find_in_source("_inductor/codegen/wrapper.py", "CUSTOM_EXTERN_KERNEL_CODEGEN")
 _find_in_source("_inductor/lowering.py", "make_fallback", "constrain_to_fake_tensors")
 _find_in_source("_inductor/custom_graph_pass.py", "CustomGraphPass")
+_find_in_source("_inductor/async_compile.py", "_worker_compile_triton")
 OPERATOR_MODULES = (  # of the functions that are bindings of operators
     *(f"torch._C._{name}" for name in ("nn", "linalg", "fft", "special")),
     *(f"torch._ops.{name}" for name in ("aten", "faltung")),
@@ -329,6 +336,12 @@ def tell_inductor(op: Any, attribute: str) -> None:
     custom.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = custom.CustomCodegen(python=write)
 
 
+def wrap_inductors_triton_jobs(wrapper: Callable[..., Any]) -> None:
+    """Its worker processes then call `wrapper(job, *arguments)` to compile a Triton kernel."""
+    jobs: Any = importlib.import_module("torch._inductor.async_compile")
+    jobs._worker_compile_triton = functools.partial(wrapper, jobs._worker_compile_triton)
+
+
 def inductor_freezing() -> Any:
     """A context in which `torch.compile` takes weights for constants, from their tracing on."""
     return inductor_settings().patch(freezing=True)
@@ -375,6 +388,14 @@ def onednn_operators() -> Any:
 def triton_ir() -> Any:
     """Its bindings for MLIR. `triton.compile` would need a home folder for its cache."""
     return pkgutil.resolve_name(_TRITON_IR)
+
+
+def edit_tritons_ptx(edit: Callable[[str], str]) -> None:
+    """Of each later kernel. The name of `edit` joins the keys of Triton's cache."""
+    backend = pkgutil.resolve_name("triton.backends.nvidia.compiler:CUDABackend")
+    assemble, key = backend.make_cubin, backend.hash
+    backend.make_cubin = lambda self, ptx, *others: assemble(self, edit(ptx), *others)
+    backend.hash = lambda self: f"{key(self)}-{edit.__name__}"
 
 
 @functools.cache

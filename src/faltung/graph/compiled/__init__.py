@@ -12,10 +12,12 @@ from faltung.graph import monai_tensors
 from faltung.graph.compiled import batched_casts, subclasses
 from faltung.graph.compiled.rewriting import rewrite
 from faltung.runtime import ahead, cache, disk_cache, torch_compat
+from faltung.runtime.cuda import ptxas
 
 # What our operators turn into depends on these, and Inductor's caches see only their names.
 _SOURCES: tuple[str, ...] = ("conv/**/*.py", "conv/rates.json", "norm/**/*.py", "fusion/*.py")
 _SOURCES += ("graph/patterns/*.py", "graph/compiled/batched_casts.py", "casts/*.py")
+_SOURCES += ("runtime/cuda/ptxas.py",)
 _LAST_PASS = "post_grad_custom_post_pass"
 
 
@@ -32,6 +34,9 @@ class Backend:
         mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> Callable[..., Any]:
+        is_on_gpu = any(isinstance(each, torch.Tensor) and each.is_cuda for each in inputs)
+        if is_on_gpu and not (cache.is_disabled() or torch_compat.triton_lacks()):
+            ptxas.protect_inductor()
         inductor = torch_compat.InductorBackend(mode, options, None)
         self._inductors[repr((mode, options))] = inductor
         with (settings := torch_compat.inductor_settings()).patch(inductor.config):

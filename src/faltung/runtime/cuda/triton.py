@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from faltung.runtime import disk_cache, torch_compat
-from faltung.runtime.cuda import driver
+from faltung.runtime.cuda import driver, ptxas
 from faltung.runtime.layout import WIDEST_ACCESS
 from faltung.runtime.plan import Buffer, Launch, by_name
 
@@ -166,7 +166,8 @@ def _leaves(value: Any, path: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...]
 def machine_code(program: Program, architecture: str) -> tuple[bytes, int]:
     """The cubin, from the disk cache if there, and the bytes of shared memory that it needs."""
     name = program.name
-    key = (name, program[1:], architecture, version(), disk_cache.fingerprint("**/kernels/*.py"))
+    sources = disk_cache.fingerprint("**/kernels/*.py", "runtime/cuda/ptxas.py")
+    key = (name, program[1:], architecture, version(), sources)
     entry = disk_cache.fetch(name, key, lambda: _compile(program, architecture))
     head, _, cubin = entry.partition(b"\n")
     return cubin, int(head)
@@ -198,6 +199,6 @@ def _compile(program: Program, architecture: str) -> bytes:
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options, source.language)
     facts = {"target": target, **vars(options)}
-    for stage in stages.values():
-        code = stage(code, facts)
+    for name, stage in stages.items():
+        code = stage(ptxas.without_packed_additions(code) if name == "cubin" else code, facts)
     return b"%d\n%b" % (facts["shared"], code)
