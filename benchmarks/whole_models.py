@@ -1,4 +1,4 @@
-"""The section and the chart of whole models, from a run of `faltung bench models`."""
+"""The section and the chart of whole models, from runs of `faltung bench models`."""
 
 import json
 import statistics
@@ -13,48 +13,63 @@ from faltung.bench.models.rows import ModelRow, fastest
 from faltung.bench.models.tasks import TASKS
 from faltung.cli.terminal import duration
 
-RECORD = json.loads((RESULTS / "models-h200.json").read_text())
-ROWS = [ModelRow(**row) for row in RECORD["rows"]]
+# The first run has every task and route. The others repeat both compilers on host-bound tasks.
+_FILES = ("models-h200.json", "models-second-h200.json", "models-third-h200.json")
+RECORDS = [json.loads((RESULTS / name).read_text()) for name in _FILES]
+RUNS = [[ModelRow(**row) for row in record["rows"]] for record in RECORDS]
+MACHINE = RECORDS[0]["machine"]
 PEER, OURS = "torch.compile", ("faltung.compile", "freeze")
-KINDS = {"train:": "Training", "infer:": "Inference"}
-CASES = [task.name for task in TASKS if fastest(ROWS, task.name, OURS)]
+CASES = [task.name for task in TASKS]
 USUAL = [case for case in CASES if not case.startswith("extra")]
 NOTES = """\
-The host is a virtual machine that is slow to launch kernels, so a training step of some
-hundred launches waits for Python on both sides. "Idle" is the share of a step in which the GPU ran
-no kernel. Up to 22 jobs compiled at once on 16 cores, which lengthens each cold start several
-times. `torch.compile` ran in both memory formats on nnunet and segresnet, channels first on
-mednext and hifigan, and channels last on the rest. Under both compilers, Dynamo breaks Wan's
+"Idle" is the share of a step in which the GPU ran no kernel. Up to 18 jobs compiled at once on 16
+cores, which lengthens each cold start several times. Under both compilers, Dynamo breaks Wan's
 decoder into many graphs, and much of ours ran in eager mode.
 
-Six rows are from a separate run, with a faster host and older cost rates for `"auto"`: esrgan, and
-the training of nnunet, segresnet, sd-vae, convnext_tiny and unet2d.
+The host is a virtual machine that is slow to launch kernels, so a training step of some hundred
+launches waits for Python, and its time varies widely. Tasks with 30% or more idle under both
+compilers therefore ran again, on other hosts. The tables above have the compilers' run with the
+median speed-up, or the lower of two, and the first run of `eager` and `convert`. Here are all runs:
 """
 
 
+def speedup_in(run: list[ModelRow], case: str) -> float:
+    return fastest(run, case, [PEER]).time / fastest(run, case, OURS).time
+
+
+def runs_of(case: str) -> list[list[ModelRow]]:
+    return [run for run in RUNS if fastest(run, case, [PEER])]
+
+
+def best(case: str, route: str) -> ModelRow | None:
+    """In the route's faster memory format, and in the median run if that has the route."""
+    runs = sorted(runs_of(case), key=lambda run: speedup_in(run, case))
+    return fastest(runs[(len(runs) - 1) // 2], case, [route]) or fastest(RUNS[0], case, [route])
+
+
 def speedup(case: str) -> float:
-    return fastest(ROWS, case, [PEER]).time / fastest(ROWS, case, OURS).time
+    return statistics.median_low(speedup_in(run, case) for run in runs_of(case))
 
 
 def summary() -> Iterator[list[str]]:
     for route in OURS:
-        rows = {case: fastest(ROWS, case, [route]) for case in USUAL}
-        ratios = {c: fastest(ROWS, c, [PEER]).time / row.time for c, row in rows.items() if row}
+        rows = {case: best(case, route) for case in USUAL}
+        ratios = {c: best(c, PEER).time / row.time for c, row in rows.items() if row}
         link = f"[Whole models, by `{route.removeprefix('faltung.')}`](results/models.md)"
         yield [link, "GPU", PEER, *figures(ratios, [])]
 
 
 def section() -> Iterator[str]:
     def time(case: str, route: str) -> str:
-        return duration(row.time) if (row := fastest(ROWS, case, [route])) else ""
+        return duration(row.time) if (row := best(case, route)) else ""
 
     mean = statistics.geometric_mean(map(speedup, USUAL))
     yield "## Beside torch.compile, on a GPU\n"
     yield (
-        f"`faltung bench models`: {described(RECORD['machine'])}. Wall times of a step in "
+        f"`faltung bench models`: {described(MACHINE)}. Wall times of a step in "
         f"bfloat16. The speed-up is that of the faster of `faltung.compile` and `freeze` over "
-        f"`{PEER}`. Its geometric mean is {mean:.2f}x, without the extra tasks. An empty cell was "
-        "not measured.\n"
+        f"`{PEER}`. Its geometric mean is {mean:.2f}x, without the extra tasks. `freeze` does not "
+        "train.\n"
     )
     routes = (PEER, *OURS, "eager", "convert")
     lines = ([case, f"{speedup(case):.2f}x", *(time(case, r) for r in routes)] for case in CASES)
@@ -62,10 +77,19 @@ def section() -> Iterator[str]:
     yield f"Each cell below has `{PEER}`'s figure, and then `faltung.compile`'s.\n"
     yield table(("Task", "Peak memory, GB", "Cold start, s", "Idle"), map(_costs, CASES))
     yield NOTES
+    repeated = (case for case in CASES if len(runs_of(case)) > 1)
+    yield table(("Task", "Times in each run", "Speed-ups"), map(_repeats, repeated))
+
+
+def _repeats(case: str) -> list[str]:
+    runs = runs_of(case)
+    pairs = ([fastest(run, case, [route]).time for route in (PEER, OURS[0])] for run in runs)
+    times = "; ".join(" / ".join(map(duration, pair)) for pair in pairs)
+    return [case, times, "; ".join(f"{speedup_in(run, case):.2f}x" for run in runs)]
 
 
 def _costs(case: str) -> list[str]:
-    both = [fastest(ROWS, case, [route]) for route in (PEER, OURS[0])]
+    both = [best(case, route) for route in (PEER, OURS[0])]
     columns = (
         [f"{row.peak_bytes / 1e9:.2f}" for row in both],
         [f"{row.cold_start:.0f}" for row in both],
@@ -85,5 +109,5 @@ def draw_chart(path: Path) -> None:
         axes.axvline(1, color="black", linewidth=0.5, linestyle=":")
         axes.set(title=title, xticks=[])
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle(f"Speed-up over {PEER}, bfloat16, {RECORD['machine']['device']}")
+    figure.suptitle(f"Speed-up over {PEER}, bfloat16, {MACHINE['device']}")
     figure.savefig(path, metadata={"Date": None})
