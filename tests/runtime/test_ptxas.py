@@ -7,8 +7,11 @@ from unittest import mock
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
+from torch._inductor.utils import fresh_cache
 from torch._subclasses import FakeTensorMode
 
+import faltung
 from faltung.graph import compiled
 from faltung.runtime import torch_compat
 from faltung.runtime.cuda import ptxas
@@ -20,7 +23,10 @@ import triton.language as tl
 @triton.jit
 def add_43(pairs):
     at = pairs + tl.arange(0, 64)
-    ptx: tl.constexpr = "{ .reg .b32 c; mov.b32 c, 43; add.s16x2 $0, $1, c; }"
+    ptx: tl.constexpr = (
+        "{ .reg .b32 low0; .reg .pred p; mov.b32 low0, 43; mov.b32 $0, $1; "
+        "setp.ne.b32 p, $1, 0; @p add.s16x2 $0, $1, low0; }"
+    )
     sums = tl.inline_asm_elementwise(ptx, "=r,r", [tl.load(at)], tl.int32, True, 1)
     tl.store(at, sums.to(tl.int16).to(tl.int32))
 
@@ -36,7 +42,9 @@ class Job:
         pass
 """
 PROGRAM = """
+import triton
 from torch._inductor import async_compile
+from torch.utils import _triton
 from faltung.runtime.cuda import ptxas
 from kernel import Job
 
@@ -45,7 +53,11 @@ def in_a_worker():
     return pool.submit(async_compile._worker_compile_triton, Job, {}, {}).result()[0].sass
 
 unprotected = in_a_worker()  # It stays in Triton's cache, and its worker stays too.
+target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
+_triton.triton_backend = lambda: triton.compiler.make_backend(target)
+key_in_sources = _triton.triton_hash_with_backend()
 ptxas.protect_inductor()
+assert _triton.triton_hash_with_backend() != key_in_sources
 protected = in_a_worker()
 (here := Job()).precompile()
 print(unprotected, protected, here.sass, sep="\\f")
@@ -54,10 +66,12 @@ print(unprotected, protected, here.sass, sep="\\f")
 
 def test_only_packed_additions_change():
     others = "add.s16 %rs1, %rs2, 3;\n\tadd.f16x2 %r1, %r2, %r3;\n\tmin.s16x2 %r1, %r2, %r3;\n"
+    others = f"// no add.s16x2 here\n{others}"
     assert ptxas.without_packed_additions(others) == others
-    plain = ptxas.without_packed_additions(f"add.s16x2 \t%r16, %r14, 43;\n{others}")
+    plain = ptxas.without_packed_additions(f"@!%p1 add.s16x2 \t%r16, %r14, 43;\n{others}")
     assert plain.endswith(others)
-    assert re.findall(r"%r\d\d|43|add\S+", plain)[:5] == ["%r14", "43", *["add.s16"] * 2, "%r16"]
+    words = re.findall(r"%r\d\d|43|add\S+|@\S+", plain)
+    assert words[:6] == ["%r14", "43", "add.s16", "add.s16", "@!%p1", "%r16"]
 
 
 @pytest.mark.slow
@@ -72,11 +86,28 @@ def test_machine_code_keeps_the_constant_here_and_in_inductors_workers(tmp_path,
     assert [("16x2" in sass, sass.count("0x2b")) for sass in protected] == [(False, 2)] * 2
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_the_backend_protects_graphs_on_a_gpu(device, monkeypatch):
+@pytest.mark.parametrize(("device", "hip"), [("cpu", None), ("cuda", None), ("cuda", "7.0")])
+def test_the_backend_protects_graphs_on_nvidias_gpus(device, hip, monkeypatch):
     monkeypatch.setattr(ptxas, "protect_inductor", protect := mock.Mock())
     monkeypatch.setattr(torch_compat.InductorBackend, "__call__", mock.Mock())
     monkeypatch.setattr(compiled, "rewrite", lambda module: False)
     with FakeTensorMode():
-        compiled.Backend()(None, [3, torch.empty(2, device=device)])
-    assert protect.called == (device == "cuda")
+        inputs = [3, torch.empty(2, device=device)]
+    monkeypatch.setattr(torch.version, "hip", hip)
+    compiled.Backend()(None, inputs)
+    assert protect.called == (device == "cuda" and not hip)
+
+
+@pytest.mark.slow
+def test_no_unprotected_graph_comes_from_inductors_cache(monkeypatch):
+    def graphs_compiled(is_protected):
+        monkeypatch.setattr(compiled, "_needs_protection", lambda inputs: is_protected)
+        torch.compiler.reset()
+        counters.clear()
+        x = torch.ones(2, 2, requires_grad=True)
+        faltung.compile(lambda a, b: a @ b)(x, torch.ones(2, 2)).sum().backward()
+        return counters["inductor"]["fxgraph_cache_miss"]
+
+    monkeypatch.setattr(ptxas, "protect_inductor", mock.Mock())
+    with fresh_cache():
+        assert [graphs_compiled(each) for each in (False, True, True)] == [2, 2, 0]

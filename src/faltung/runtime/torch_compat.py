@@ -161,6 +161,8 @@ _find_in_source("_inductor/codegen/wrapper.py", "CUSTOM_EXTERN_KERNEL_CODEGEN")
 _find_in_source("_inductor/lowering.py", "make_fallback", "constrain_to_fake_tensors")
 _find_in_source("_inductor/custom_graph_pass.py", "CustomGraphPass")
 _find_in_source("_inductor/async_compile.py", "_worker_compile_triton")
+_find_in_source("_inductor/config.py", "unsafe_marked_cacheable_functions")
+_find_in_source("utils/_triton.py", "triton_hash_with_backend")
 OPERATOR_MODULES = (  # of the functions that are bindings of operators
     *(f"torch._C._{name}" for name in ("nn", "linalg", "fft", "special")),
     *(f"torch._ops.{name}" for name in ("aten", "faltung")),
@@ -340,6 +342,18 @@ def wrap_inductors_triton_jobs(wrapper: Callable[..., Any]) -> None:
     """Its worker processes then call `wrapper(job, *arguments)` to compile a Triton kernel."""
     jobs: Any = importlib.import_module("torch._inductor.async_compile")
     jobs._worker_compile_triton = functools.partial(wrapper, jobs._worker_compile_triton)
+
+
+def forget_tritons_key() -> None:
+    """Inductor writes it into each kernel's source, by which it finds those that it has loaded."""
+    importlib.import_module("torch.utils._triton").triton_hash_with_backend.cache_clear()
+
+
+def add_to_inductors_keys(inductor: Any, name: str, value: str) -> None:
+    """Unlike `cache_key_tag`, an option of the backend holds for a later backward graph too."""
+    option = "unsafe_marked_cacheable_functions"  # A name that is no function's does nothing else.
+    marked = inductor.config.get(option, getattr(inductor_settings(), option))
+    inductor.config[option] = {**marked, name: value}
 
 
 def inductor_freezing() -> Any:

@@ -17,7 +17,6 @@ from faltung.runtime.cuda import ptxas
 # What our operators turn into depends on these, and Inductor's caches see only their names.
 _SOURCES: tuple[str, ...] = ("conv/**/*.py", "conv/rates.json", "norm/**/*.py", "fusion/*.py")
 _SOURCES += ("graph/patterns/*.py", "graph/compiled/batched_casts.py", "casts/*.py")
-_SOURCES += ("runtime/cuda/ptxas.py",)
 _LAST_PASS = "post_grad_custom_post_pass"
 
 
@@ -34,10 +33,12 @@ class Backend:
         mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        is_on_gpu = any(isinstance(each, torch.Tensor) and each.is_cuda for each in inputs)
-        if is_on_gpu and not (cache.is_disabled() or torch_compat.triton_lacks()):
-            ptxas.protect_inductor()
         inductor = torch_compat.InductorBackend(mode, options, None)
+        if _needs_protection(inputs):
+            ptxas.protect_inductor()
+            # A graph in Inductor's cache brings its machine code along.
+            edits = disk_cache.fingerprint("runtime/cuda/ptxas.py")
+            torch_compat.add_to_inductors_keys(inductor, ptxas.__name__, edits)
         self._inductors[repr((mode, options))] = inductor
         with (settings := torch_compat.inductor_settings()).patch(inductor.config):
             is_rewritten = not cache.is_disabled() and rewrite(module)
@@ -55,6 +56,13 @@ class Backend:
         """`torch.compiler.reset` calls it, to free CUDA graphs."""
         while self._inductors:
             self._inductors.popitem()[1].reset()
+
+
+def _needs_protection(inputs: list[Any]) -> bool:
+    if cache.is_disabled() or torch_compat.missing or torch.version.hip:
+        return False
+    is_on_gpu = any(isinstance(each, torch.Tensor) and each.is_cuda for each in inputs)
+    return is_on_gpu and not torch_compat.triton_lacks()
 
 
 backend = Backend()

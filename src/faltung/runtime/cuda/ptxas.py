@@ -12,13 +12,16 @@ from typing import Any
 
 from faltung.runtime import torch_compat
 
-_PACKED_ADDITION = re.compile(r"\badd\.[su]16x2\s+([^,]+),([^,]+),([^;]+);")
+_OPERAND = r"\s*([^\s,;]+)\s*"
+_PACKED_ADDITION = re.compile(rf"(@\S+\s+)?\badd\.[su]16x2{_OPERAND},{_OPERAND},{_OPERAND};")
+# Inline assembly may have a predicate, which a block cannot take, and registers of any plain name.
 _PLAIN_ADDITIONS = (
-    r"{ .reg .b32 pair<2>; .reg .b16 low<2>, high<2>; "
-    r"mov.b32 pair0, \2; mov.b32 {low0, high0}, pair0; "
-    r"mov.b32 pair1, \3; mov.b32 {low1, high1}, pair1; "
-    r"add.s16 low0, low0, low1; add.s16 high0, high0, high1; "
-    r"mov.b32 \1, {low0, high0}; }"
+    r"{ .reg .b32 %faltung_pair; .reg .b16 %faltung_low<2>, %faltung_high<2>; "
+    r"mov.b32 %faltung_pair, \3; mov.b32 {%faltung_low0, %faltung_high0}, %faltung_pair; "
+    r"mov.b32 %faltung_pair, \4; mov.b32 {%faltung_low1, %faltung_high1}, %faltung_pair; "
+    r"add.s16 %faltung_low0, %faltung_low0, %faltung_low1; "
+    r"add.s16 %faltung_high0, %faltung_high0, %faltung_high1; "
+    r"\1mov.b32 \2, {%faltung_low0, %faltung_high0}; }"
 )
 
 
@@ -31,6 +34,7 @@ def protect_inductor() -> None:
     """For the rest of the process, since a backward graph is compiled whenever it is first run."""
     _protect_triton()
     torch_compat.wrap_inductors_triton_jobs(_in_a_worker)
+    torch_compat.forget_tritons_key()
 
 
 @functools.cache
