@@ -91,17 +91,19 @@ def test_the_backend_protects_graphs_on_nvidias_gpus(device, hip, monkeypatch):
     monkeypatch.setattr(ptxas, "protect_inductor", protect := mock.Mock())
     monkeypatch.setattr(torch_compat.InductorBackend, "__call__", mock.Mock())
     monkeypatch.setattr(compiled, "rewrite", lambda module: False)
+    module = torch.fx.symbolic_trace(lambda x: x.to(device))
     with FakeTensorMode():
-        inputs = [3, torch.empty(2, device=device)]
+        for node, place in zip(module.graph.nodes, ("cpu", device), strict=False):
+            node.meta["example_value"] = torch.empty(2, device=place)
     monkeypatch.setattr(torch.version, "hip", hip)
-    compiled.Backend()(None, inputs)
+    compiled.Backend()(module, [torch.empty(2)])
     assert protect.called == (device == "cuda" and not hip)
 
 
 @pytest.mark.slow
 def test_no_unprotected_graph_comes_from_inductors_cache(monkeypatch):
     def graphs_compiled(is_protected):
-        monkeypatch.setattr(compiled, "_needs_protection", lambda inputs: is_protected)
+        monkeypatch.setattr(compiled, "_needs_protection", lambda module: is_protected)
         torch.compiler.reset()
         counters.clear()
         x = torch.ones(2, 2, requires_grad=True)

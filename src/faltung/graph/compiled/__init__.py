@@ -34,7 +34,7 @@ class Backend:
         options: dict[str, Any] | None = None,
     ) -> Callable[..., Any]:
         inductor = torch_compat.InductorBackend(mode, options, None)
-        if _needs_protection(inputs):
+        if _needs_protection(module):
             ptxas.protect_inductor()
             # A graph in Inductor's cache brings its machine code along.
             edits = disk_cache.fingerprint("runtime/cuda/ptxas.py")
@@ -58,10 +58,11 @@ class Backend:
             self._inductors.popitem()[1].reset()
 
 
-def _needs_protection(inputs: list[Any]) -> bool:
+def _needs_protection(module: fx.GraphModule) -> bool:
     if cache.is_disabled() or torch_compat.missing or torch.version.hip:
         return False
-    is_on_gpu = any(isinstance(each, torch.Tensor) and each.is_cuda for each in inputs)
+    values = (node.meta.get("example_value") for node in module.graph.nodes)
+    is_on_gpu = any(isinstance(each, torch.Tensor) and each.is_cuda for each in values)
     return is_on_gpu and not torch_compat.triton_lacks()
 
 
