@@ -14,8 +14,8 @@ from faltung.bench.models.tasks import TASKS
 from faltung.cli.terminal import duration
 
 # The first run has every task and route. The others repeat both compilers on host-bound tasks.
-_FILES = ("models-h200.json", "models-second-h200.json", "models-third-h200.json")
-RECORDS = [json.loads((RESULTS / name).read_text()) for name in _FILES]
+_NAMES = ("models", "models-second", "models-third", "models-slow-host")
+RECORDS = [json.loads((RESULTS / f"{name}-h200.json").read_text()) for name in _NAMES]
 RUNS = [[ModelRow(**row) for row in record["rows"]] for record in RECORDS]
 MACHINE = RECORDS[0]["machine"]
 PEER, OURS = "torch.compile", ("faltung.compile", "freeze")
@@ -28,8 +28,10 @@ decoder into many graphs, and much of ours ran in eager mode.
 
 The host is a virtual machine that is slow to launch kernels, so a training step of some hundred
 launches waits for Python, and its time varies widely. Tasks with 30% or more idle under both
-compilers therefore ran again, on other hosts. The tables above have the compilers' run with the
-median speed-up, or the lower of two, and the first run of `eager` and `convert`. Here are all runs:
+compilers therefore have several runs, on different hosts. The tables above have the compilers' run
+with the median speed-up, or the lower of the middle two. Their `eager` and `convert` are always
+from the first run, so compare those two only with each other. The last run of resnet50 and of
+efficientnet_b0 is from an earlier commit, with the same convolution kernels.
 """
 
 
