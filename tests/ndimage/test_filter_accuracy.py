@@ -235,6 +235,15 @@ def test_extreme_weights_on_channels_and_volumes(shape, taps, mode, gpu_kernels)
     assert_close(result, scipy.ndimage.correlate(image.astype("f8"), weights, **options))
 
 
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(("weight", "level"), [(1e60, 1.0), (4.0, LARGEST)])
+def test_slices_of_four_axes_may_overflow_and_cancel(weight, level, route, backend):
+    image = torch.full((3, 3, 4, 20), level, device=backend.device)
+    weights = np.multiply.outer([weight, -weight], np.ones((2, 2, 2)))
+    weights[:, 0, 0, 0] *= 2
+    assert (route(image, weights) == 0).all()
+
+
 @pytest.mark.parametrize("route", ROUTES[:2])
 def test_tiny_weights_on_the_way_to_an_integer(route, backend):
     levels = torch.randint(256, (9, 40), device=backend.device)

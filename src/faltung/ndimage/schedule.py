@@ -36,6 +36,8 @@ def make(filter: Filter, source: Operand, target: Operand) -> Schedule:
             term = separation.separated(term[0], arithmetic)
         if len(term) == 1 and len(term[0].spans) > MOST_SPANS:
             chains += _split(term[0])
+            if arithmetic.has_pivots:  # The slices' sums may cancel, even from beyond float32.
+                arithmetic = arithmetic._replace(real=torch.float64)
         elif len(term) > 1 and all(_commutes(factor, filter.cval) for factor in term):
             fused = _fused(term, arithmetic, target, order)
             # Derivatives go first, because an image between passes is rounded at its offset.
