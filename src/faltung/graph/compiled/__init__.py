@@ -33,12 +33,11 @@ class Backend:
         mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        inductor = torch_compat.InductorBackend(mode, options, None)
+        inductor, sources = torch_compat.InductorBackend(mode, options, None), _SOURCES
         if _needs_protection(module):
             ptxas.protect_inductor()
-            # A graph in Inductor's cache brings its machine code along.
-            edits = disk_cache.fingerprint("runtime/cuda/ptxas.py")
-            torch_compat.add_to_inductors_keys(inductor, ptxas.__name__, edits)
+            sources += ("runtime/cuda/ptxas.py",)  # A cached graph brings its machine code along.
+        torch_compat.add_to_inductors_keys(inductor, __name__, disk_cache.fingerprint(*sources))
         self._inductors[repr((mode, options))] = inductor
         with (settings := torch_compat.inductor_settings()).patch(inductor.config):
             is_rewritten = not cache.is_disabled() and rewrite(module)
@@ -47,9 +46,7 @@ class Backend:
         if is_rewritten and any(isinstance(each, torch.SymInt) for each in inputs):
             # Patterns have chosen the layouts. Inductor's own choice fails on views of such sizes.
             inductor.config.setdefault("layout_optimization", False)
-        config: Any = torch.compiler.config
-        tag = config.cache_key_tag + disk_cache.fingerprint(*_SOURCES)
-        with config.patch(cache_key_tag=tag), ahead.compiling():
+        with ahead.compiling():
             return subclasses.unwrapping(inductor(module, inputs), inputs)
 
     def reset(self) -> None:

@@ -48,7 +48,7 @@ class Pass:
                     _replace(graph, batch)
 
     def uuid(self) -> str:
-        """For Inductor's caches. A backward graph may be compiled later, without our tag."""
+        """Inductor's caches ask each pass for one."""
         return disk_cache.fingerprint("graph/compiled/batched_casts.py", "casts/*.py")
 
 
