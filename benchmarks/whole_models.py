@@ -43,14 +43,18 @@ def runs_of(case: str) -> list[list[ModelRow]]:
     return [run for run in RUNS if fastest(run, case, [PEER])]
 
 
+def median_run(case: str) -> list[ModelRow]:
+    runs = sorted(runs_of(case), key=lambda run: speedup_in(run, case))
+    return runs[(len(runs) - 1) // 2]
+
+
 def best(case: str, route: str) -> ModelRow | None:
     """In the route's faster memory format, and in the median run if that has the route."""
-    runs = sorted(runs_of(case), key=lambda run: speedup_in(run, case))
-    return fastest(runs[(len(runs) - 1) // 2], case, [route]) or fastest(RUNS[0], case, [route])
+    return fastest(median_run(case), case, [route]) or fastest(RUNS[0], case, [route])
 
 
 def speedup(case: str) -> float:
-    return statistics.median_low(speedup_in(run, case) for run in runs_of(case))
+    return speedup_in(median_run(case), case)
 
 
 def summary() -> Iterator[list[str]]:
