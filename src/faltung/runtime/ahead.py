@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from faltung.runtime.symbols import with_example_sizes
 
 _MOST_THREADS = 8  # Triton's front end is Python, so more would only wait for each other.
-# Before, `ast.parse` can fail while another thread is in it, and no lock of ours holds Inductor.
+# In older Pythons, `ast.parse` can fail while another thread is in it, as Inductor's may be.
 _CAN_PARSE_IN_THREADS = sys.version_info >= (3, 11, 8)
 _Work = tuple[ThreadPoolExecutor, set[Hashable]]  # with the calls that it has been given
 _work = contextvars.ContextVar[_Work | None]("work", default=None)
