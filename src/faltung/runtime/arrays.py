@@ -30,7 +30,7 @@ def is_array(value: Any) -> bool:
         return True
     if isinstance(value, torch.dtype | type | str | None):  # Dynamo 2.11 cannot ask these.
         return False
-    return hasattr(value, "__array__") or _library(value) is not np
+    return hasattr(value, "__array__")
 
 
 def is_lazy(value: Any) -> bool:
