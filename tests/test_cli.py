@@ -239,7 +239,7 @@ def test_demo(run, device, tmp_path):
     lines = {line.split()[0]: line.split() for line in output.splitlines() if line.strip()}
     for route in ("convert", "freeze", *["compile"] * (device != "cpu")):
         assert float(lines[f"faltung.{route}"][-1]) < (1e-4 if device == "cpu" else 5e-2)
-    assert lines["replk1.large"][1:3] == ["31x31", "depthwise"]
+    assert lines["replk1.large"][1:3] == ["31x31", "depthwise" if device == "cpu" else "fft"]
     assert lines["stem"][1:3] == ["4x4", "torch" if device == "cpu" else "implicit_gemm"]
     assert float(lines["whole"][-1]) < 1e-4
     assert all(float(lines[name][-1]) < 1e-3 for name in ("Gaussian", "motion", "edges"))
