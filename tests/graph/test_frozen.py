@@ -259,6 +259,7 @@ def test_what_cannot_be_captured_points_to_convert(forward):
         (lambda f, x: f(x.to("meta")), "must be dense and have data"),
         (lambda f, x: f(x[:, :3]), "the model itself fails on these inputs.*got 3 channels"),
         (lambda f, x: torch.jit.trace(f, x), "cannot be traced"),
+        (lambda f, x: torch.fx.symbolic_trace(nn.Sequential(f)), "must be tensors.*not Proxy"),
         (lambda f, x: torch.jit.script(nn.Sequential(f)), "cannot be scripted"),
         (lambda f, x: faltung.freeze(nn.Sequential(f), x), "use the original for that"),
         (lambda f, x: f.half(), "cannot be moved or cast"),

@@ -11,6 +11,7 @@ from faltung.graph.refusals import misuse
 from faltung.runtime import torch_compat
 from faltung.runtime.modes import is_traced
 
+_16_BITS = (torch.float16, torch.bfloat16)
 _AUTOCAST = (
     "A frozen model ignores its caller's autocast. Cast its inputs to the type of its weights, or "
     "cast the original to the type of its inputs and freeze that."
@@ -44,6 +45,6 @@ class Untraced:
 
 def mention_autocast(error: Exception, inputs: list[Any]) -> None:
     """Under autocast the model itself would take them, which makes its failure a riddle."""
-    has_16_bits = any(getattr(x, "dtype", None) in (torch.float16, torch.bfloat16) for x in inputs)
+    has_16_bits = any(isinstance(x, torch.Tensor) and x.dtype in _16_BITS for x in inputs)
     if has_16_bits and torch_compat.any_autocast() and "type" in str(error):
         error.add_note(_AUTOCAST)
