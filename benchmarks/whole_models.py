@@ -14,7 +14,7 @@ from faltung.bench.models.tasks import TASKS
 from faltung.cli.terminal import duration
 
 # The first run has every task and route. The others repeat both compilers on host-bound tasks.
-_NAMES = ("models", "models-second", "models-third", "models-slow-host")
+_NAMES = ("models", "models-second", "models-third")
 RECORDS = [json.loads((RESULTS / f"{name}-h200.json").read_text()) for name in _NAMES]
 RUNS = [[ModelRow(**row) for row in record["rows"]] for record in RECORDS]
 MACHINE = RECORDS[0]["machine"]
@@ -22,16 +22,16 @@ PEER, OURS = "torch.compile", ("faltung.compile", "freeze")
 CASES = [task.name for task in TASKS]
 USUAL = [case for case in CASES if not case.startswith("extra")]
 NOTES = """\
-"Idle" is the share of a step in which the GPU ran no kernel. Up to 18 jobs compiled at once on 16
-cores, which lengthens each cold start several times. Under both compilers, Dynamo breaks Wan's
-decoder into many graphs, and much of ours ran in eager mode.
+"Idle" is the share of a step in which the GPU ran no kernel. It is rough, since the kernels' times
+come from one further step under the profiler. Up to 18 jobs compiled at once on 16 cores, which
+lengthens each cold start several times. Under both compilers, Dynamo breaks Wan's decoder into many
+graphs, and much of ours ran in eager mode.
 
-The host is a virtual machine that is slow to launch kernels, so a training step of some hundred
-launches waits for Python, and its time varies widely. Tasks with 30% or more idle under both
-compilers therefore have several runs, on different hosts. The tables above have the compilers' run
-with the median speed-up, or the lower of the middle two. Their `eager` and `convert` are always
-from the first run, so compare those two only with each other. The last run of resnet50 and of
-efficientnet_b0 is from an earlier commit, with the same convolution kernels.
+The host is a virtual machine that is slow to launch kernels, so a step of some hundred launches
+waits for Python, and its time varies widely. The four tasks in which both compilers wait the most
+therefore have three runs, the last two on another host. The tables above have the compilers' run
+with the median speed-up. Their `eager` and `convert` are always from the first run, so compare
+those two only with each other.
 """
 
 
