@@ -1,6 +1,7 @@
 """No Triton kernel reaches ptxas with a packed addition, whose constant that may drop."""
 
 import re
+import runpy
 import subprocess
 import sys
 from unittest import mock
@@ -10,31 +11,31 @@ import torch
 from torch._dynamo.utils import counters
 from torch._inductor.utils import fresh_cache
 from torch._subclasses import FakeTensorMode
+from triton.tools.disasm import get_sass
 
 import faltung
 from faltung.graph import compiled
 from faltung.runtime import torch_compat
-from faltung.runtime.cuda import ptxas
+from faltung.runtime.cuda import ptxas, triton
 
 KERNEL = """
 import triton
 import triton.language as tl
 
 @triton.jit
-def add_43(pairs):
+def add_constants(pairs):
     at = pairs + tl.arange(0, 64)
     ptx: tl.constexpr = (
-        "{ .reg .b32 low0; .reg .pred p; mov.b32 low0, 43; mov.b32 $0, $1; "
+        "{ .reg .b32 low0; .reg .pred p; mov.b32 low0, 0x35002b; mov.b32 $0, $1; "
         "setp.ne.b32 p, $1, 0; @p add.s16x2 $0, $1, low0; }"
     )
-    sums = tl.inline_asm_elementwise(ptx, "=r,r", [tl.load(at)], tl.int32, True, 1)
-    tl.store(at, sums.to(tl.int16).to(tl.int32))
+    tl.store(at, tl.inline_asm_elementwise(ptx, "=r,r", [tl.load(at)], tl.int32, True, 1))
 
 class Job:
     '''As Inductor's workers see a kernel.'''
 
     def precompile(self, **_):
-        source = triton.compiler.ASTSource(add_43, {"pairs": "*i32"})
+        source = triton.compiler.ASTSource(add_constants, {"pairs": "*i32"})
         target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
         self.sass = triton.compile(source, target, {"num_warps": 1}).asm["sass"]
 
@@ -64,6 +65,10 @@ print(unprotected, protected, here.sass, sep="\\f")
 """
 
 
+def adds_both_halves_plainly(sass):
+    return "16x2" not in sass and all(re.search(rf"ADD.*\b{n}\b", sass) for n in ("0x2b", "0x35"))
+
+
 def test_only_packed_additions_change():
     others = "add.s16 %rs1, %rs2, 3;\n\tadd.f16x2 %r1, %r2, %r3;\n\tmin.s16x2 %r1, %r2, %r3;\n"
     others = f"// no add.s16x2 here\n{others}"
@@ -83,7 +88,14 @@ def test_machine_code_keeps_the_constant_here_and_in_inductors_workers(tmp_path,
     output = subprocess.check_output([sys.executable, "-c", code], text=True)
     unprotected, *protected = output.split("\f")
     assert "VIADD.16x2" in unprotected
-    assert [("16x2" in sass, sass.count("0x2b")) for sass in protected] == [(False, 2)] * 2
+    assert list(map(adds_both_halves_plainly, protected)) == [True, True]
+
+
+def test_machine_code_keeps_the_constant_in_our_kernels(tmp_path):
+    (file := tmp_path / "kernel.py").write_text(KERNEL)
+    program = triton.Program(runpy.run_path(file)["add_constants"], ("*i32",), (), (), 1, 1)
+    cubin, _ = triton.machine_code(program, "sm_90")
+    assert adds_both_halves_plainly(get_sass(cubin))
 
 
 @pytest.mark.parametrize(("device", "hip"), [("cpu", None), ("cuda", None), ("cuda", "7.0")])

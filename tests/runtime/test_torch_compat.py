@@ -17,6 +17,7 @@ from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from faltung.graph import compiled
 from faltung.runtime import torch_compat as compat
 from faltung.runtime.cpu import threads
 from faltung.runtime.cuda import triton
@@ -395,6 +396,14 @@ def test_without_them_calls_go_to_torch_and_info_says_why(name):
         f"torch only, since faltung needs torch.*{name}.*, which torch .* lacks", output
     )
     assert re.search(f"since this torch lacks torch.*{name}.*, so it cannot be frozen", output)
+
+
+def test_the_backend_sets_no_option_that_torch_may_lack(monkeypatch):
+    configs = []
+    monkeypatch.setattr(compat, "missing", ["torch._inductor.config.an_option"])
+    monkeypatch.setattr(compat.InductorBackend, "__call__", lambda b, *_: configs.append(b.config))
+    compiled.Backend()(torch.fx.symbolic_trace(lambda x: x + 1), [torch.ones(1)])
+    assert configs == [{}]
 
 
 SOURCE = Path(compat.__file__).parents[1]

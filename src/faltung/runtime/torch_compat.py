@@ -404,12 +404,12 @@ def triton_ir() -> Any:
     return pkgutil.resolve_name(_TRITON_IR)
 
 
-def edit_tritons_ptx(edit: Callable[[str], str]) -> None:
-    """Of each later kernel. The name of `edit` joins the keys of Triton's cache."""
+def edit_tritons_ptx(edit: Callable[[str], str], version: str) -> None:
+    """Of each later kernel. `version` joins the keys of Triton's cache."""
     backend = pkgutil.resolve_name("triton.backends.nvidia.compiler:CUDABackend")
     assemble, key = backend.make_cubin, backend.hash
     backend.make_cubin = lambda self, ptx, *others: assemble(self, edit(ptx), *others)
-    backend.hash = lambda self: f"{key(self)}-{edit.__name__}"
+    backend.hash = lambda self: f"{key(self)}-{version}"
 
 
 @functools.cache

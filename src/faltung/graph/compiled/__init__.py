@@ -36,8 +36,9 @@ class Backend:
         inductor, sources = torch_compat.InductorBackend(mode, options, None), _SOURCES
         if _needs_protection(module):
             ptxas.protect_inductor()
-            sources += ("runtime/cuda/ptxas.py",)  # A cached graph brings its machine code along.
-        torch_compat.add_to_inductors_keys(inductor, __name__, disk_cache.fingerprint(*sources))
+            sources += (ptxas.SOURCE,)  # A cached graph brings its machine code along.
+        if not torch_compat.missing:
+            torch_compat.add_to_inductors_keys(inductor, __name__, disk_cache.fingerprint(*sources))
         self._inductors[repr((mode, options))] = inductor
         with (settings := torch_compat.inductor_settings()).patch(inductor.config):
             is_rewritten = not cache.is_disabled() and rewrite(module)

@@ -10,8 +10,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from faltung.runtime import torch_compat
+from faltung.runtime import disk_cache, torch_compat
 
+SOURCE = "runtime/cuda/ptxas.py"  # for the key of every cache that holds machine code
 _OPERAND = r"\s*([^\s,;]+)\s*"
 _PACKED_ADDITION = re.compile(rf"(@\S+\s+)?\badd\.[su]16x2{_OPERAND},{_OPERAND},{_OPERAND};")
 # Inline assembly may have a predicate, which a block cannot take, and registers of any plain name.
@@ -39,7 +40,7 @@ def protect_inductor() -> None:
 
 @functools.cache
 def _protect_triton() -> None:
-    torch_compat.edit_tritons_ptx(without_packed_additions)
+    torch_compat.edit_tritons_ptx(without_packed_additions, disk_cache.fingerprint(SOURCE))
 
 
 def _in_a_worker(job: Callable[..., Any], *arguments: Any) -> Any:

@@ -166,7 +166,7 @@ def _leaves(value: Any, path: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...]
 def machine_code(program: Program, architecture: str) -> tuple[bytes, int]:
     """The cubin, from the disk cache if there, and the bytes of shared memory that it needs."""
     name = program.name
-    sources = disk_cache.fingerprint("**/kernels/*.py", "runtime/cuda/ptxas.py")
+    sources = disk_cache.fingerprint("**/kernels/*.py", ptxas.SOURCE)
     key = (name, program[1:], architecture, version(), sources)
     entry = disk_cache.fetch(name, key, lambda: _compile(program, architecture))
     head, _, cubin = entry.partition(b"\n")
