@@ -28,10 +28,10 @@ lengthens each cold start several times. Under both compilers, Dynamo breaks Wan
 graphs, and much of ours ran in eager mode.
 
 The host is a virtual machine that is slow to launch kernels, so a step of some hundred launches
-waits for Python, and its time varies widely. The four tasks in which both compilers wait the most
-therefore have three runs, the last two on another host. The tables above have the compilers' run
-with the median speed-up. Their `eager` and `convert` are always from the first run, so compare
-those two only with each other.
+waits for Python, and its time varies widely. Four such tasks have two more runs. Those shared
+a second host, where their jobs compiled side by side and were timed one at a time. The tables above
+have the compilers' run with the median speed-up. Their `eager` and `convert` are always from the
+first run, so compare those two only with each other.
 """
 
 
@@ -58,11 +58,11 @@ def speedup(case: str) -> float:
 
 
 def summary() -> Iterator[list[str]]:
-    for route in OURS:
-        rows = {case: best(case, route) for case in USUAL}
-        ratios = {c: best(c, PEER).time / row.time for c, row in rows.items() if row}
+    for route, peer in (*((route, PEER) for route in OURS), ("convert", "eager")):
+        rows = {case: best(case, route) for case in CASES}
+        ratios = {c: best(c, peer).time / row.time for c, row in rows.items() if row}
         link = f"[Whole models, by `{route.removeprefix('faltung.')}`](results/models.md)"
-        yield [link, "GPU", PEER, *figures(ratios, [])]
+        yield [link, "GPU", peer, *figures(ratios, [])]
 
 
 def section() -> Iterator[str]:
