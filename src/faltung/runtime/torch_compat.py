@@ -159,6 +159,7 @@ InductorBackend = _find("torch:_TorchCompileInductorWrapper", _fail)
 log_usage = _find("torch:_C._log_api_usage_once")  # A model that makes a module records it.
 _find_in_source("_inductor/codegen/wrapper.py", "CUSTOM_EXTERN_KERNEL_CODEGEN")
 _find_in_source("_inductor/lowering.py", "make_fallback", "constrain_to_fake_tensors")
+_find_in_source("_inductor/decomposition.py", "decompositions", "fast_random_decomps")
 _find_in_source("_inductor/custom_graph_pass.py", "CustomGraphPass")
 _find_in_source("_inductor/async_compile.py", "_worker_compile_triton")
 _find_in_source("_inductor/config.py", "unsafe_marked_cacheable_functions")
@@ -336,6 +337,13 @@ def tell_inductor(op: Any, attribute: str) -> None:
     lowering.make_fallback(op, lowering.constrain_to_fake_tensors, warn=False)
     custom = importlib.import_module("torch._inductor.codegen.custom_extern_kernel_codegen")
     custom.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = custom.CustomCodegen(python=write)
+
+
+def decompose_for_inductor(op: Any, function: Callable[..., Any]) -> None:
+    """In each later graph. Where `function` gives `NotImplemented`, the operator stays."""
+    tables = importlib.import_module("torch._inductor.decomposition")
+    tables.decompositions[op] = function
+    tables.fast_random_decomps.cache_clear()
 
 
 def wrap_inductors_triton_jobs(wrapper: Callable[..., Any]) -> None:

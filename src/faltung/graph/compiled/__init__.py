@@ -9,7 +9,7 @@ from torch import fx
 
 from faltung.errors import ArgumentError
 from faltung.graph import monai_tensors
-from faltung.graph.compiled import batched_casts, subclasses
+from faltung.graph.compiled import average_pools, batched_casts, subclasses
 from faltung.graph.compiled.rewriting import rewrite
 from faltung.runtime import ahead, cache, disk_cache, torch_compat
 from faltung.runtime.cuda import ptxas
@@ -17,6 +17,7 @@ from faltung.runtime.cuda import ptxas
 # What our operators turn into depends on these, and Inductor's caches see only their names.
 _SOURCES: tuple[str, ...] = ("conv/**/*.py", "conv/rates.json", "norm/**/*.py", "fusion/*.py")
 _SOURCES += ("graph/patterns/*.py", "graph/compiled/batched_casts.py", "casts/*.py")
+_SOURCES += ("graph/compiled/average_pools.py",)
 _LAST_PASS = "post_grad_custom_post_pass"
 
 
@@ -33,12 +34,9 @@ class Backend:
         mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        inductor, sources = torch_compat.InductorBackend(mode, options, None), _SOURCES
-        if _needs_protection(module):
-            ptxas.protect_inductor()
-            sources += (ptxas.SOURCE,)  # A cached graph brings its machine code along.
-        if not torch_compat.missing:
-            torch_compat.add_to_inductors_keys(inductor, __name__, disk_cache.fingerprint(*sources))
+        inductor = torch_compat.InductorBackend(mode, options, None)
+        if not (cache.is_disabled() or torch_compat.missing):
+            _prepare(inductor, module)
         self._inductors[repr((mode, options))] = inductor
         with (settings := torch_compat.inductor_settings()).patch(inductor.config):
             is_rewritten = not cache.is_disabled() and rewrite(module)
@@ -56,12 +54,20 @@ class Backend:
             self._inductors.popitem()[1].reset()
 
 
+def _prepare(inductor: Any, module: fx.GraphModule) -> None:
+    """Steers Inductor around its known faults, and keys its caches by our sources."""
+    sources = _SOURCES
+    average_pools.correct_inductor()
+    if _needs_protection(module):
+        ptxas.protect_inductor()
+        sources += (ptxas.SOURCE,)  # A cached graph brings its machine code along.
+    torch_compat.add_to_inductors_keys(inductor, __name__, disk_cache.fingerprint(*sources))
+
+
 def _needs_protection(module: fx.GraphModule) -> bool:
-    if cache.is_disabled() or torch_compat.missing or torch.version.hip:
-        return False
     values = (node.meta.get("example_value") for node in module.graph.nodes)
     is_on_gpu = any(isinstance(each, torch.Tensor) and each.is_cuda for each in values)
-    return is_on_gpu and not torch_compat.triton_lacks()
+    return is_on_gpu and not (torch.version.hip or torch_compat.triton_lacks())
 
 
 backend = Backend()
