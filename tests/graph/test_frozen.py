@@ -251,6 +251,8 @@ def test_what_cannot_be_captured_points_to_convert(forward):
     ("misuse", "message"),
     [
         (lambda f, x: faltung.freeze(torch.relu, x), "model must be a torch.nn.Module"),
+        (lambda f, x: faltung.freeze(x, small()), "model must be a torch.nn.Module.*not Tensor"),
+        (lambda f, x: faltung.freeze(small(), (x,)), r"write freeze\(model, \*inputs\)"),
         (lambda f, x: faltung.freeze(nn.LazyConv2d(4, 3), x), "lazy modules.*call it once"),
         (lambda f, x: faltung.freeze(small()), "at least one tensor"),
         (lambda f, x: faltung.freeze(small(), x, cuda_graph=True), "on one GPU, not on cpu"),

@@ -50,7 +50,13 @@ def freeze(
     >>> frozen(torch.randn(5, 3, 32, 32)).shape
     torch.Size([5, 8, 28, 28])
     """
-    return freeze_with(None, model, Inputs.of(example_inputs, named_inputs), cuda_graph)
+    module_and_method(model)  # If the two are swapped, the model is the one to name.
+    try:
+        return freeze_with(None, model, Inputs.of(example_inputs, named_inputs), cuda_graph)
+    except ArgumentError as error:
+        if [type(each) for each in example_inputs] == [tuple]:  # as `torch.export` takes them
+            error.add_note("The tuple was one argument. For several, write freeze(model, *inputs).")
+        raise
 
 
 def freeze_with(
