@@ -4,6 +4,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import scipy.ndimage
 import torch
 from filters import assert_close, define
 
@@ -58,6 +59,46 @@ def test_arrays_are_not_copied():
     assert (source.data_ptr(), target.data_ptr()) == (image.ctypes.data, result.ctypes.data)
 
 
+@pytest.mark.parametrize("view", [np.asarray, np.transpose, lambda array: array[3:, ::2]])
+def test_two_maps_of_one_file(view, tmp_path):
+    np.save(path := tmp_path / "image.npy", image := np.random.default_rng(0).random((600, 600)))
+    (link := tmp_path / "link.npy").hardlink_to(path)
+    output = view(np.load(link, mmap_mode="r+"))
+    ndimage.correlate(view(np.load(path, mmap_mode="r")), WEIGHTS, output)
+    assert_close(np.array(output), define(view(image), WEIGHTS))
+
+
+@pytest.mark.parametrize(("name", "offset"), [("second", 0), ("first", IMAGE.nbytes)])
+def test_maps_of_other_bytes_are_not_copied(name, offset, tmp_path):
+    for file in ("first", "second"):
+        np.stack([IMAGE, IMAGE]).tofile(tmp_path / file)
+    image = np.memmap(tmp_path / "first", float, "r", shape=IMAGE.shape)
+    with mock.patch.object(planner, "run") as run:
+        ndimage.laplace(image, np.memmap(tmp_path / name, float, "r+", offset, IMAGE.shape))
+    assert run.call_args.args[1].data_ptr() == image.ctypes.data
+
+
+@pytest.mark.parametrize("kind", [np.array, torch.tensor])
+def test_a_filter_of_no_width_copies_exactly(kind):
+    image = kind(values := [2**53 + 1, 2**63 - 1])
+    results = (
+        ndimage.gaussian_filter(image, 0),
+        ndimage.gaussian_filter1d(image, 0),
+        ndimage.uniform_filter(image, 1, kind([0, 0])),
+        ndimage.laplace(image, image, axes=()),
+    )
+    assert [result.tolist() for result in results] == [values] * 4
+
+
+@pytest.mark.parametrize("name", ["correlate", "convolve"])
+@pytest.mark.parametrize("axes", [(2, 0), (0, 2), (2, 0, 1), (1, 0, 2)])
+def test_origins_go_to_scipys_axes(name, axes):
+    image, weights = IMAGE.reshape(5, 4, 30), np.ones((3,) * len(axes))
+    options = {"origin": (1, -1, 0)[: len(axes)], "axes": axes}
+    ours, theirs = (getattr(m, name)(image, weights, **options) for m in (ndimage, scipy.ndimage))
+    assert_close(ours, theirs)
+
+
 def test_the_order_in_memory_is_kept():
     assert ndimage.sobel(np.asfortranarray(IMAGE)).flags.f_contiguous
     batch = torch.rand(2, 3, 9, 9).contiguous(memory_format=torch.channels_last)
@@ -103,7 +144,7 @@ REFUSED = {
     "must be a numpy array, as input is, not Array": lambda: ndimage.laplace(
         IMAGE, pytest.importorskip("zarr").zeros(IMAGE.shape)
     ),
-    "dtype of output": lambda: ndimage.laplace(IMAGE, "pixels"),
+    "dtype of output .* that NumPy knows, not 'pixels'": lambda: ndimage.laplace(IMAGE, "pixels"),
     "numpy has no torch.bfloat16": lambda: ndimage.laplace(IMAGE, torch.bfloat16),
     "input's shape": lambda: ndimage.laplace(IMAGE, IMAGE.T.copy()),
     "read-only": lambda: ndimage.laplace(IMAGE, read_only(IMAGE)),

@@ -16,6 +16,8 @@ from faltung.ndimage import chunked, composed, planner, precision
 from faltung.ndimage.problem import Filter
 from faltung.runtime import arrays, memory, modes
 
+_WIDER_THAN_SUMS = (torch.int64, torch.uint64)  # float64 would round them
+
 
 def apply(filter_for: Callable[[Tensor], Filter], input: Any, output: Any) -> Any:
     if isinstance(input, Tensor):
@@ -46,6 +48,8 @@ def apply(filter_for: Callable[[Tensor], Filter], input: Any, output: Any) -> An
             return output
         with arrays.writing("output", output, like=input) as target:
             _check_target(filter, image, target)
+            if arrays.map_one_file_twice(input, output):
+                image = image.clone()
             _run(filter, image, target.dtype, target)
     return output
 
@@ -79,6 +83,8 @@ def _is_complex(filter: Filter, image: Tensor) -> bool:
 
 
 def _run(filter: Filter, image: Tensor, dtype: torch.dtype, target: Tensor | None) -> Tensor:
+    if dtype in _WIDER_THAN_SUMS and dtype == image.dtype and filter.is_identity:
+        return image.clone() if target is None else target.copy_(image.clone())
     if not _can_go_straight(filter, image, dtype, target):
         # Autograd may keep the image, which the result must then not replace.
         result = composed.run(filter, image.clone() if target is image else image, dtype)

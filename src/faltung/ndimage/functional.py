@@ -33,7 +33,7 @@ def correlate(
     Args:
         input: a NumPy, CuPy or Dask array, or a torch tensor. The result is of the same kind and
             shape, on the same device.
-        weights: has an axis for each of `axes`. Complex weights are conjugated.
+        weights: has an axis for each of `axes`, in rising order. Complex weights are conjugated.
         output: the array to fill, which may be `input`; or the result's dtype, by default input's.
         mode: what lies past the edges: "reflect", "mirror", "nearest", "wrap" or "constant".
         cval: the value past the edges, for "constant".

@@ -103,6 +103,10 @@ class Filter(NamedTuple):
         return [factor for term in self.terms for factor in term]
 
     @property
+    def is_identity(self) -> bool:
+        return self.terms[0][0] is IDENTITY and not self.is_sum
+
+    @property
     def is_sum(self) -> bool:
         return len(self.terms) > 1 or self.is_magnitude
 

@@ -22,8 +22,10 @@ Terms = tuple[Term, ...]
 def dense(dims: int, weights: Any, mode: Any, origin: Any, axes: Any, is_flipped: bool) -> Terms:
     chosen = arguments.axes(axes, dims)
     weights = _weights(weights, len(chosen), is_flipped)
-    # SciPy gives the weights' axes to `axes` in rising order, but the origins in the order given.
-    origins = dict(zip(chosen, per_axis("origin", origin, len(chosen)), strict=True))
+    # SciPy gives the weights' axes to `axes` in rising order. The origins go in the order given,
+    # unless `axes` has them all.
+    order = chosen if len(chosen) < dims else range(dims)
+    origins = dict(zip(order, per_axis("origin", origin, len(chosen)), strict=True))
     arguments.border(mode)
     spans = [
         arguments.span(axis, taps, origins[axis], mode, is_flipped)

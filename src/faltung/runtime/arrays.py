@@ -80,7 +80,10 @@ def as_dtype(name: str, value: Any) -> torch.dtype:
         try:
             dtype = _TORCH_DTYPES.get(np.dtype(value).newbyteorder("="))
         except (TypeError, ValueError):
-            dtype = None
+            raise ArgumentError(
+                f"the dtype of {name} must be one of torch's, or one that NumPy knows, "
+                f"not {value!r}"
+            ) from None
     if dtype not in _DTYPES:
         raise ArgumentError(f"the dtype of {name} must be {_KINDS}, not {value}")
     return dtype
@@ -117,6 +120,22 @@ def writing(name: str, array: Any, like: Any) -> Iterator[Tensor]:
         draft = empty_like(array, dtype)
         yield as_tensor(name, draft)
         array[...] = draft
+
+
+def map_one_file_twice(first: Any, second: Any) -> bool:
+    """Then they share bytes at different addresses, which no comparison of addresses can see."""
+    first, second = _whole_memmap(first), _whole_memmap(second)
+    if first is None or second is None or first is second:
+        return False
+    overlap = -second.nbytes < second.offset - first.offset < first.nbytes
+    return bool(overlap and os.path.samefile(first.filename, second.filename))
+
+
+def _whole_memmap(value: Any) -> Any:
+    """The one that `value` is a view of, if its file has a name."""
+    while isinstance(value, np.ndarray) and isinstance(value.base, np.ndarray):
+        value = value.base
+    return value if isinstance(value, np.memmap) and os.path.exists(value.filename or "") else None
 
 
 @contextlib.contextmanager
