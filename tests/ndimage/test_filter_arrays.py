@@ -1,5 +1,6 @@
 """What goes in, what comes out, and what is refused."""
 
+import tempfile
 from unittest import mock
 
 import numpy as np
@@ -12,6 +13,7 @@ from faltung import ArgumentError, ndimage
 from faltung.ndimage import planner
 
 IMAGE = np.random.default_rng(0).random((20, 30))
+LARGE = np.random.default_rng(0).random((600, 600))
 WEIGHTS = np.arange(6.0).reshape(2, 3)
 
 
@@ -61,20 +63,31 @@ def test_arrays_are_not_copied():
 
 @pytest.mark.parametrize("view", [np.asarray, np.transpose, lambda array: array[3:, ::2]])
 def test_two_maps_of_one_file(view, tmp_path):
-    np.save(path := tmp_path / "image.npy", image := np.random.default_rng(0).random((600, 600)))
+    np.save(path := tmp_path / "image.npy", LARGE)
     (link := tmp_path / "link.npy").hardlink_to(path)
     output = view(np.load(link, mmap_mode="r+"))
     ndimage.correlate(view(np.load(path, mmap_mode="r")), WEIGHTS, output)
-    assert_close(np.array(output), define(view(image), WEIGHTS))
+    assert_close(np.array(output), define(view(LARGE), WEIGHTS))
 
 
-@pytest.mark.parametrize(("name", "offset"), [("second", 0), ("first", IMAGE.nbytes)])
+@pytest.mark.parametrize("image", [IMAGE, LARGE])
+@pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
+def test_two_maps_of_a_file_without_a_name(kind, image):
+    with tempfile.TemporaryFile() as file:
+        np.concatenate([image, image]).tofile(file)
+        input = np.memmap(file, float, "r+", shape=(2, *image.shape))[1]
+        output = np.memmap(file, float, "r+", image.nbytes, image.shape)
+        ndimage.correlate(kind(input), WEIGHTS, kind(output))
+    assert_close(np.array(output), define(image, WEIGHTS))
+
+
+@pytest.mark.parametrize(("name", "offset"), [("second", 0), ("first", LARGE.nbytes)])
 def test_maps_of_other_bytes_are_not_copied(name, offset, tmp_path):
     for file in ("first", "second"):
-        np.stack([IMAGE, IMAGE]).tofile(tmp_path / file)
-    image = np.memmap(tmp_path / "first", float, "r", shape=IMAGE.shape)
+        np.stack([LARGE, LARGE]).tofile(tmp_path / file)
+    image = np.memmap(tmp_path / "first", float, "r", shape=LARGE.shape)
     with mock.patch.object(planner, "run") as run:
-        ndimage.laplace(image, np.memmap(tmp_path / name, float, "r+", offset, IMAGE.shape))
+        ndimage.laplace(image, np.memmap(tmp_path / name, float, "r+", offset, LARGE.shape))
     assert run.call_args.args[1].data_ptr() == image.ctypes.data
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from faltung.errors import ArgumentError
 from faltung.ndimage import chunked, composed, planner, precision
 from faltung.ndimage.problem import Filter
-from faltung.runtime import arrays, memory, modes
+from faltung.runtime import arrays, file_maps, memory, modes
 
 _WIDER_THAN_SUMS = (torch.int64, torch.uint64)  # float64 would round them
 
@@ -27,8 +27,7 @@ def apply(filter_for: Callable[[Tensor], Filter], input: Any, output: Any) -> An
             return _run(filter, image, _result_dtype(filter, image, output), None)
         if not isinstance(output, Tensor):
             raise ArgumentError(f"output must be a tensor, like input, not {type(output).__name__}")
-        _check_target(filter, image, arrays.as_tensor("output", output))
-        return _run(filter, image, output.dtype, output)
+        return _fill(filter, image, arrays.as_tensor("output", output), (input, output))
 
     if arrays.is_lazy(input):
         if arrays.is_array(output):
@@ -47,11 +46,16 @@ def apply(filter_for: Callable[[Tensor], Filter], input: Any, output: Any) -> An
             _run(filter, image, dtype, arrays.as_tensor("output", output))
             return output
         with arrays.writing("output", output, like=input) as target:
-            _check_target(filter, image, target)
-            if arrays.map_one_file_twice(input, output):
-                image = image.clone()
-            _run(filter, image, target.dtype, target)
+            _fill(filter, image, target, (input, output))
     return output
+
+
+def _fill(filter: Filter, image: Tensor, target: Tensor, given: tuple[Any, Any]) -> Tensor:
+    """`given` has the user's arrays behind the two tensors."""
+    _check_target(filter, image, target)
+    if all(map(file_maps.could_be_mapped, given)) and file_maps.may_overlap(image, target):
+        image = image.clone()
+    return _run(filter, image, target.dtype, target)
 
 
 def _result_dtype(filter: Filter, image: Tensor, output: Any) -> torch.dtype:

@@ -122,22 +122,6 @@ def writing(name: str, array: Any, like: Any) -> Iterator[Tensor]:
         array[...] = draft
 
 
-def map_one_file_twice(first: Any, second: Any) -> bool:
-    """Then they share bytes at different addresses, which no comparison of addresses can see."""
-    first, second = _whole_memmap(first), _whole_memmap(second)
-    if first is None or second is None or first is second:
-        return False
-    overlap = -second.nbytes < second.offset - first.offset < first.nbytes
-    return bool(overlap and os.path.samefile(first.filename, second.filename))
-
-
-def _whole_memmap(value: Any) -> Any:
-    """The one that `value` is a view of, if its file has a name."""
-    while isinstance(value, np.ndarray) and isinstance(value.base, np.ndarray):
-        value = value.base
-    return value if isinstance(value, np.memmap) and os.path.exists(value.filename or "") else None
-
-
 @contextlib.contextmanager
 def on_its_stream(array: Any) -> Iterator[None]:
     """Has torch work on CuPy's current stream, so that neither needs to wait for the other."""

@@ -99,10 +99,11 @@ def strides_in_order(shape: Sequence[int], order: Sequence[int]) -> tuple[int, .
 
 def may_overlap(first: Tensor, second: Tensor) -> bool:
     """By address, since two tensors from other libraries may share memory and not a storage."""
-    return first.data_ptr() < _end(second) and second.data_ptr() < _end(first)
+    return first.data_ptr() < end_of(second) and second.data_ptr() < end_of(first)
 
 
-def _end(tensor: Tensor) -> int:
+def end_of(tensor: Tensor) -> int:
+    """The address after its last byte."""
     if tensor.is_contiguous():
         return tensor.data_ptr() + tensor.nbytes
     axes = zip(tensor.shape, tensor.stride(), strict=True)
