@@ -15,7 +15,6 @@ from faltung.errors import ArgumentError
 from faltung.graph import hooks, parts, saved, stand_ins
 from faltung.graph.calling import Untraced, mention_autocast
 from faltung.graph.copying import Shared
-from faltung.graph.graphs import Rewrite
 from faltung.graph.inputs import PLAIN_TYPES, Inputs
 from faltung.graph.methods import Options
 from faltung.graph.refusals import misuse
@@ -50,19 +49,14 @@ def freeze(
     >>> frozen(torch.randn(5, 3, 32, 32)).shape
     torch.Size([5, 8, 28, 28])
     """
-    module_and_method(model)  # If the two are swapped, the model is the one to name.
-    try:
-        return freeze_with(None, model, Inputs.of(example_inputs, named_inputs), cuda_graph)
-    except ArgumentError as error:
-        if [type(each) for each in example_inputs] == [tuple]:  # as `torch.export` takes them
-            error.add_note("The tuple was one argument. For several, write freeze(model, *inputs).")
-        raise
+    return freeze_with(Options(cuda_graph, None), model, example_inputs, named_inputs)
 
 
 def freeze_with(
-    rewrite: Rewrite | None, model: Callable[..., Any], examples: Inputs, cuda_graph: bool
+    options: Options, model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> "Frozen":
     module, method = module_and_method(model)
+    examples = Inputs.of(args, kwargs)
     if isinstance(module, Frozen):
         if isinstance(module._stand_in, saved.Loaded):
             raise ArgumentError("model is frozen already, and one that was loaded cannot capture")
@@ -72,11 +66,12 @@ def freeze_with(
         raise _additions("frozen again")
     if method == "__call__" and hooks.call_is_forward(module):
         method = "forward"
-    options = Options(cuda_graph, rewrite)
     try:
         return Frozen(stand_ins.of(module, examples._replace(method=method), options))
     except ArgumentError as error:
         mention_autocast(error, examples.tensors)
+        if [type(each) for each in args] == [tuple]:  # as `torch.export` takes them
+            error.add_note("The tuple was one argument. For several, write freeze(model, *inputs).")
         raise
 
 

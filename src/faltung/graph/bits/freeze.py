@@ -7,7 +7,7 @@ from typing import Any
 from faltung.errors import ArgumentError
 from faltung.graph.bits.rewriting import Rewriter
 from faltung.graph.frozen import Frozen, freeze_with
-from faltung.graph.inputs import Inputs
+from faltung.graph.methods import Options
 
 _INSTEAD_OF_ASSIGNING = (
     "To run it in bits, replace `self.weight.data = binarize(...)` in `forward` by "
@@ -41,7 +41,7 @@ def freeze(
       0  binary linear  binary
     """
     try:
-        return freeze_with(Rewriter(), model, Inputs.of(example_inputs, named_inputs), cuda_graph)
+        return freeze_with(Options(cuda_graph, Rewriter()), model, example_inputs, named_inputs)
     except ArgumentError as error:
         if not re.search(r"changes its own \S*weight", str(error)):
             raise
