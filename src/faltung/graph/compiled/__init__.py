@@ -16,8 +16,7 @@ from faltung.runtime.cuda import ptxas
 
 # What our operators turn into depends on these, and Inductor's caches see only their names.
 _SOURCES: tuple[str, ...] = ("conv/**/*.py", "conv/rates.json", "norm/**/*.py", "fusion/*.py")
-_SOURCES += ("graph/patterns/*.py", "graph/compiled/batched_casts.py", "casts/*.py")
-_SOURCES += ("graph/compiled/average_pools.py",)
+_SOURCES += ("graph/patterns/*.py", "graph/compiled/*.py", "casts/*.py")
 _LAST_PASS = "post_grad_custom_post_pass"
 
 
