@@ -84,7 +84,7 @@ def section() -> Iterator[str]:
     yield table(("Task", "Peak memory, GB", "Cold start, s", "Idle"), map(_costs, CASES))
     yield NOTES
     repeated = (case for case in CASES if len(runs_of(case)) > 1)
-    yield table(("Task", "Times in each run", "Speed-ups"), map(_repeats, repeated))
+    yield table(("Task", f"`{PEER}` / `{OURS[0]}`, by run", "Speed-ups"), map(_repeats, repeated))
 
 
 def _repeats(case: str) -> list[str]:
